@@ -1,0 +1,366 @@
+"""A run: named tensors by step, mode and worker, listed only as far as they are asked for."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import re
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+from tensorlib import roles
+from tensorlib.model import (
+    Array,
+    Data,
+    Entry,
+    Layout,
+    Origin,
+    Role,
+    Shape,
+    Skipped,
+    SourceError,
+    TensorInfo,
+    TensorlibError,
+    TensorRef,
+)
+from tensorlib.text import Pattern, listing, natural_key
+
+MODES = ("train", "eval", "predict", "global")
+LOOK_BACK_TENSORS = 20_000
+
+
+class Files(Protocol):
+    """The files that a run was opened from."""
+
+    remote: bool
+
+    def changed(self) -> bool: ...
+
+    def beside(self) -> Sequence[str]:
+        """The relative paths of the files in the run's folder."""
+
+    def contents(self, path: str, limit: int) -> bytes: ...
+
+    def each(self, work: Callable[[Frame], object], items: Sequence[Frame]) -> Sequence[object]: ...
+
+
+class Frame:
+    """The tensors of one step, mode and worker. Their headers are read on first use."""
+
+    def __init__(
+        self,
+        load: Callable[[], Iterable[Entry | Skipped]],
+        step: int | None = None,
+        mode: str | None = None,
+        worker: str | None = None,
+    ) -> None:
+        self.load, self.step, self.mode, self.worker = load, step, mode, worker
+        self._lock = threading.Lock()
+        self._loaded: tuple[dict[str, Entry], list[Skipped]] | None = None
+
+    @property
+    def loaded(self) -> bool:
+        return self._loaded is not None
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return (self._loaded or self._listed())[0]
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return self._listed()[1]
+
+    @cached_property
+    def usual_matrix_layout(self) -> Layout:
+        return roles.usual_matrix_layout(self.entries)
+
+    def _listed(self) -> tuple[dict[str, Entry], list[Skipped]]:
+        with self._lock:
+            if self._loaded is None:
+                entries: dict[str, Entry] = {}
+                skipped = []
+                for item in self.load():
+                    if isinstance(item, Skipped):
+                        skipped.append(item)
+                        continue
+                    name, repeat = item.name, 1
+                    while item.name in entries:  # Such as the keys "a/b" and "a" → "b": neither may hide the other.
+                        repeat += 1
+                        item.name = f"{name} ({repeat})"
+                    entries[item.name] = item
+                self._loaded = entries, skipped
+            return self._loaded
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tensor:
+    """One tensor at one step, not yet read."""
+
+    entry: Entry
+    frame: Frame
+    role: Role
+    chosen_layout: Layout | None = None
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def label(self) -> str:
+        return self.entry.label or self.entry.name
+
+    @property
+    def step(self) -> int | None:
+        return self.frame.step
+
+    @property
+    def shape(self) -> Shape:
+        return self.entry.content.shape or ()
+
+    @property
+    def dtype(self) -> str:
+        return self.entry.content.dtype or ""
+
+    @property
+    def has_values(self) -> bool:
+        return isinstance(self.entry.content, Data)
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.has_values and len(self.shape) <= 1 and self.data.size == 1
+
+    @property
+    def is_parameter_shaped(self) -> bool:
+        return self.role in (Role.WEIGHT, Role.BIAS, Role.GRADIENT, Role.OPTIMIZER)
+
+    @property
+    def data(self) -> Data:
+        content = self.entry.content
+        if isinstance(content, Data):
+            return content
+        raise SourceError(
+            f"{content.origin.name} keeps only {'a summary' if content.figures else 'the shape'} of {self.name}, "
+            "not its values. Save the tensor in full to see them."
+        )
+
+    @property
+    def files(self) -> tuple[Origin, ...]:
+        content = self.entry.content
+        return content.files if isinstance(content, Data) else (content.origin,)
+
+    @property
+    def ref(self) -> TensorRef:
+        stamp = "|".join([file.stamp for file in self.files])
+        return TensorRef(self.entry.name, self.frame.step, self.frame.mode, self.frame.worker, stamp)
+
+    @property
+    def layout(self) -> Layout:
+        known = self.chosen_layout or self.entry.layout
+        return known or roles.guess_layout(self.entry, self.frame.entries, self.frame.usual_matrix_layout)
+
+    @property
+    def channel_axis(self) -> int:
+        """Output channels for parameters and their gradients, features for the rest."""
+        if self.is_parameter_shaped:
+            return roles.output_axis(self.layout, len(self.shape))
+        if len(self.shape) == 3 and self.entry.module.endswith("1d"):
+            return 1
+        return roles.guess_channel_axis(self.shape, self.entry.layout is Layout.LAST_IN_OUT)
+
+    @property
+    def layer(self) -> str:
+        layer = roles.layer_of(re.sub(r" \(.*\)$", "", self.label))
+        return layer.replace(f"{self.entry.owner}_", "", 1) if self.entry.owner else layer
+
+
+def in_computation_order(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Inputs and weights, then activations, the loss and gradients; within each, the source's own order."""
+    # A forward pass updates batch norm statistics, so they follow its activations where those were saved.
+    buffers = 4 if any(tensor.role is Role.ACTIVATION for tensor in tensors) else 1
+    phases = {Role.INPUT: 0, Role.TARGET: 0, Role.ACTIVATION: 2, Role.PREDICTION: 3, Role.BUFFER: buffers}
+    phases |= {Role.LOSS: 5, Role.GRADIENT: 6, Role.OPTIMIZER: 7}
+    return sorted(tensors, key=lambda tensor: phases.get(tensor.role, 1))
+
+
+@dataclass
+class Contents:
+    """What discovery found at a location."""
+
+    frames: list[Frame] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)  # Task, class names and the like, as recorded.
+    notes: list[str] = field(default_factory=list)
+
+
+class Run:
+    """Whatever the user pointed at. `names`, `steps`, `read`, `info`, `modes`, `workers` and `skipped` are public."""
+
+    def __init__(self, location: str, contents: Contents, files: Files) -> None:
+        self.location, self.files = location, files
+        self.settings, self.notes = contents.settings, contents.notes
+        self.version = uuid.uuid4().hex  # Tells this opening from a later one, in cache keys.
+        self.frames = sorted(contents.frames, key=_frame_order)
+        self._by_step: dict[int | None, list[Frame]] = {}
+        for frame in self.frames:
+            self._by_step.setdefault(frame.step, []).append(frame)
+        self._roles: Mapping[str, Role] = {}
+        self._layouts: Mapping[str, Layout] = {}
+
+    def __repr__(self) -> str:
+        return f"Run({self.location!r})"
+
+    def names(self, regex: str | None = None) -> list[str]:
+        """The tensors' names, in the model's order where the source keeps it, else in natural order."""
+        entries: dict[str, Entry] = {}
+        for frame in self._loaded(self.frames):
+            if not entries.keys() >= frame.entries.keys():
+                entries.update(frame.entries)
+        return [entry.name for entry in _matching(list(entries.values()), regex)]
+
+    def steps(self, name: str | None = None, mode: str | None = None) -> list[int]:
+        frames = self._loaded(self._frames(self.frames, mode, None))
+        holding = [frame for frame in frames if (frame.entries if name is None else name in frame.entries)]
+        if name is not None and not holding and name not in self.names():
+            raise self._missing(name, None, mode, None)
+        return sorted({frame.step for frame in holding if frame.step is not None})
+
+    def read(self, name: str, step: int | None = None, mode: str | None = None, worker: str | None = None) -> Array:
+        """A tensor's values, in the stored dtype. No step means the last one."""
+        return self.tensor(name, step, mode, worker).data.read()
+
+    def info(self, name: str, step: int | None = None) -> TensorInfo:
+        tensor = self.tensor(name, step)
+        return TensorInfo(name, tensor.entry.content.shape, tensor.entry.content.dtype, tensor.role)
+
+    def modes(self) -> list[str]:
+        present = {frame.mode for frame in self.frames}
+        return [mode for mode in MODES if mode in present]
+
+    def workers(self) -> list[str]:
+        return sorted({frame.worker for frame in self.frames if frame.worker}, key=natural_key)
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        self._loaded(self.frames)
+        return self.skipped_so_far()
+
+    def skipped_so_far(self) -> list[Skipped]:
+        return list(dict.fromkeys(item for frame in self.frames if frame.loaded for item in frame.skipped))
+
+    def listed_steps(self, mode: str | None = None, worker: str | None = None) -> list[int]:
+        """The steps that file names promise, without opening the files."""
+        return sorted({frame.step for frame in self._frames(self.frames, mode, worker) if frame.step is not None})
+
+    def tensor(self, name: str, step: int | None = None, mode: str | None = None, worker: str | None = None) -> Tensor:
+        for candidate in reversed(self._by_step) if step is None else (step, None):
+            for frame in self._frames(self._by_step.get(candidate, []), mode, worker):
+                if name in frame.entries:
+                    return self._tensor(frame.entries[name], frame)
+        raise self._missing(name, step, mode, worker)
+
+    def tensors(
+        self, match: str | None = None, step: int | None = None, mode: str | None = None, worker: str | None = None
+    ) -> list[Tensor]:
+        """Every match at every step, or at one. Tensors that have no step belong to all."""
+        if step is not None and step not in self._by_step:
+            raise self.no_such_step(step)
+        frames = self.frames if step is None else self._by_step.get(None, []) + self._by_step[step]
+        found = [tensor for frame in self._loaded(self._frames(frames, mode, worker)) for tensor in self.of(frame)]
+        return matching(found, match)
+
+    def of(self, frame: Frame) -> list[Tensor]:
+        return [self._tensor(entry, frame) for entry in frame.entries.values()]
+
+    def history(self, name: str, mode: str | None = None, worker: str | None = None) -> list[Tensor]:
+        """One tensor at each of its steps."""
+        found: dict[int | None, Tensor] = {}
+        for frame in self._loaded(self._frames(self.frames, mode, worker)):
+            if name in frame.entries and frame.step not in found:
+                found[frame.step] = self._tensor(frame.entries[name], frame)
+        return list(found.values())
+
+    def as_of(self, step: int | None, mode: str | None = None, worker: str | None = None) -> list[Tensor]:
+        """The tensors at a step, and then those last saved shortly before it. No step means the last one."""
+        found: dict[str, Tensor] = {}
+        seen = 0
+        for frame in self._looking_back(step, mode, worker):
+            if frame.step is not None and seen > LOOK_BACK_TENSORS:
+                continue
+            seen += len(frame.entries) * (100 if self.files.remote and frame.step != step else 1)
+            if not found.keys() >= frame.entries.keys():
+                fresh = (entry for name, entry in frame.entries.items() if name not in found)
+                found.update({entry.name: self._tensor(entry, frame) for entry in fresh})
+        return list(found.values())
+
+    def corrected(self, role_of: Mapping[str, Role], layout_of: Mapping[str, Layout]) -> Run:
+        """The same run, with the user's word in place of our guesses."""
+        run = copy.copy(self)
+        run._roles, run._layouts = role_of, layout_of
+        run.version = f"{self.version}{sorted(role_of.items())}{sorted(layout_of.items())}"
+        return run
+
+    def no_such_step(self, step: int) -> TensorlibError:
+        steps = self.listed_steps()
+        others = f"Choose from {listing(steps)}." if steps else "It has no steps: leave the step out."
+        return TensorlibError(f"{self.location} has no step {step}. {others}")
+
+    def _looking_back(self, step: int | None, mode: str | None, worker: str | None) -> Iterator[Frame]:
+        for earlier, frames in reversed(self._by_step.items()):
+            if earlier is None or step is None or earlier <= step:
+                yield from self._frames(frames, mode, worker)
+
+    def _tensor(self, entry: Entry, frame: Frame) -> Tensor:
+        role = self._roles.get(entry.name) or entry.role or roles.guess_role(entry.label or entry.name)
+        return Tensor(entry, frame, role, self._layouts.get(entry.name))
+
+    def _frames(self, frames: list[Frame], mode: str | None, worker: str | None) -> list[Frame]:
+        mode = mode.lower() if mode else None
+        if mode == "global" and mode not in self.modes():
+            mode = None  # As in smdebug, where it stands for every step.
+        if mode is not None and mode not in MODES:
+            raise TensorlibError(f"There is no mode {mode!r}. Choose from {listing(MODES)}.")
+        return [
+            frame
+            for frame in frames
+            if (mode is None or frame.mode in (mode, None)) and (worker is None or frame.worker in (worker, None))
+        ]
+
+    def _loaded(self, frames: list[Frame]) -> list[Frame]:
+        self.files.each(lambda frame: frame.entries, [frame for frame in frames if not frame.loaded])
+        return frames
+
+    def _missing(self, name: str, step: int | None, mode: str | None, worker: str | None) -> TensorlibError:
+        names = self.names()
+        if name not in names:
+            causes = [item.reason for item in self.skipped if item.path.endswith(f"/{name}")]
+            similar = difflib.get_close_matches(name, names[:5000], 3) or names
+            hint = causes[0] if causes else f"It has {listing(similar, 5)}."
+            return TensorlibError(f"{self.location} has no tensor named {name!r}. {hint}")
+        asked = [f"{word} {value}" for word, value in [("step", step), ("mode", mode), ("worker", worker)] if value is not None]
+        causes = [item.reason for frame in self._by_step.get(step, []) for item in frame.skipped]
+        hint = causes[0] if causes else f"Its steps are {listing(self.steps(name)) or 'none'}."
+        return TensorlibError(f"{self.location} has no {name!r} at {', '.join(asked)}. {hint}")
+
+
+def matching(tensors: Sequence[Tensor], regex: str | None) -> list[Tensor]:
+    """Those in whose name or label the pattern is found."""
+    if not regex:
+        return list(tensors)
+    distinct = {tensor.name: tensor.entry for tensor in tensors}
+    names = {entry.name for entry in _matching(list(distinct.values()), regex)}
+    return [tensor for tensor in tensors if tensor.name in names]
+
+
+def _matching(entries: list[Entry], regex: str | None) -> list[Entry]:
+    if not regex:
+        return entries
+    pattern = Pattern(regex)
+    return [entry for entry in entries if pattern.finds(entry.name) or (entry.label and pattern.finds(entry.label))]
+
+
+def _frame_order(frame: Frame) -> tuple[Any, ...]:
+    mode = MODES.index(frame.mode) if frame.mode else -1
+    return frame.step is not None, frame.step or 0, mode, natural_key(frame.worker or "")

@@ -1,0 +1,75 @@
+"""Opens whatever the user points at as a `Run`. Nothing outside this package knows a file format."""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from tensorlib.model import SourceError, TensorlibError
+from tensorlib.run import Contents, Frame, Run
+from tensorlib.sources import folders, memory
+from tensorlib.sources.blobs import MemoryBlob
+from tensorlib.sources.trees import HeldTree, LocalTree, Permit, Tree
+
+
+def is_url(location: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location) is not None
+
+
+def open_run(path: str | os.PathLike[str] | Mapping[str, Any]) -> Run:
+    """Open a file, a folder or a URL, reading headers only; or a mapping of names to arrays, such as a state dict."""
+    if isinstance(path, Mapping):
+        frame = Frame(partial(list, list(memory.entries(path))))
+        return _checked(Run("The mapping", Contents([frame]), HeldTree("", {})))
+    if not isinstance(path, str | os.PathLike):
+        raise TensorlibError(f"A {type(path).__name__} can't be opened. Pass a path, a URL or a mapping of arrays.")
+    return open_location(os.fspath(path))
+
+
+def as_run(source: Run | str | os.PathLike[str] | Mapping[str, Any]) -> Run:
+    return source if isinstance(source, Run) else open_run(source)
+
+
+def open_location(location: str, permit: Permit | None = None) -> Run:
+    tree = _tree(location, permit)
+    return _checked(Run(location, folders.contents_of(tree), tree))
+
+
+def open_uploads(title: str, files: Mapping[str, tuple[str, bytes]]) -> Run:
+    """Open files held in memory, given by relative path, each with a stamp of its own."""
+    tree = HeldTree("", {path: partial(MemoryBlob, path, content, stamp) for path, (stamp, content) in files.items()})
+    if len(files) == 1 and "/" not in (only := next(iter(files))):
+        tree.only = only
+    return _checked(Run(title, folders.contents_of(tree), tree))
+
+
+def runs_in(location: str, permit: Permit | None = None) -> list[str]:
+    """The locations of the separate runs in a folder; none where it is one run itself."""
+    tree = _tree(location, permit)
+    return [tree.name_of(path) for path in folders.runs_in(tree)]
+
+
+def _tree(location: str, permit: Permit | None) -> Tree:
+    if location.startswith("file://"):
+        location = url2pathname(urlsplit(location).path)
+    if is_url(location):
+        from tensorlib.sources.remote import RemoteTree
+
+        return RemoteTree(location, permit)
+    # TensorFlow names a checkpoint by what its files' names start with.
+    for path in (location, f"{location}.index") if location else ():
+        if os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111 (these never raise)
+            return LocalTree(path, permit)
+    raise SourceError(f"{location or 'The empty path'} does not exist. Check the path.")
+
+
+def _checked(run: Run) -> Run:
+    if any(frame.entries for frame in reversed(run.frames)):
+        return run
+    reasons = list(dict.fromkeys(item.reason for item in run.skipped))
+    if not reasons:
+        raise SourceError(f"{run.location} holds no tensors. Choose a checkpoint, a trial, or a folder of arrays.")
+    raise SourceError(" ".join(reasons[:3]) + (f" ({len(reasons) - 3:,} more like these.)" if len(reasons) > 3 else ""))

@@ -1,0 +1,165 @@
+"""TensorBoard's event files: scalars, images, tensors, and histograms as the summaries they are."""
+
+import io
+import math
+import posixpath
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorlib.model import Array, Data, Entry, Saved, Skipped, SourceError, numpy_dtype
+from tensorlib.sources.arrays import Held, Raw, Rebuilt, item_size
+from tensorlib.sources.blobs import Blob, Window, blaming
+from tensorlib.sources.formats import tensorflow
+from tensorlib.sources.protobuf import Message, Span
+from tensorlib.sources.trees import File
+
+FRAMING = 16
+# The repeated field that holds a small tensor's values; other types use the int32 list.
+_LISTS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12, "int64": 10, "bool": 11, "uint32": 16}
+_LISTS |= {"uint64": 17, "float16": 13, "bfloat16": 13}
+
+
+def _crc_step(value: int) -> int:
+    for _ in range(8):
+        value = (value >> 1) ^ (0x82F63B78 if value & 1 else 0)
+    return value
+
+
+_CRC_TABLE = [_crc_step(byte) for byte in range(256)]
+
+
+def _starts_record(head: bytes) -> bool:
+    """Whether eight bytes of length are followed by their masked CRC-32C."""
+    crc = 0xFFFFFFFF
+    for byte in head[:8]:
+        crc = _CRC_TABLE[(crc ^ byte) & 255] ^ (crc >> 8)
+    crc ^= 0xFFFFFFFF
+    return head[8:12] == struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def is_named_so(path: str) -> bool:
+    return "tfevents" in posixpath.basename(path)
+
+
+def matches(path: str, head: bytes) -> bool:
+    return _starts_record(head) and (is_named_so(path) or head[12:13] == b"\x09")
+
+
+def record(window: Window, offset: int) -> tuple[Message, int]:
+    """The event at an offset, and the offset of the next."""
+    head = window.read(offset, 12)
+    if not _starts_record(head):
+        raise SourceError(f"{window.blob.name} is damaged from byte {offset:,} on. Copy it again.")
+    length = int.from_bytes(head[:8], "little")
+    window.blob.need(offset, length + FRAMING)
+    return Message(window, offset + 12, length), offset + length + FRAMING
+
+
+def tensor_data(blob: Blob, tensor: Message) -> Data:
+    code, shape = tensor.number(1), tensorflow.shape_of(blob.name, tensor.message(2))
+    if code not in tensorflow.DTYPES:
+        what = "text" if code in (0, tensorflow.STRING) else f"the unknown type {code}"
+        raise SourceError(f"{blob.name} holds a tensor of {what}, which is left out. Save numbers to see them.")
+    dtype, (offset, length) = tensorflow.DTYPES[code], tensor.span(4)
+    if length == math.prod(shape) * item_size(dtype):
+        return Raw(blob, offset, shape, dtype)
+    field = _LISTS.get(dtype, 7)
+    if length or field not in tensor:
+        raise ValueError("a tensor's bytes don't fit its shape")
+    if field in (5, 6, 9, 12):
+        values = tensor.reals(field, dtype)
+    else:
+        values = tensor.numbers(field).astype(f"u{item_size(dtype)}").view(numpy_dtype(dtype))
+    # The last value listed stands for all that follow.
+    return Rebuilt(shape, dtype, (blob,), lambda: np.pad(values, (0, math.prod(shape) - values.size), "edge"))
+
+
+def read(file: File) -> Iterator[Entry | Skipped]:
+    blob = file.blob
+    found: dict[tuple[str, int], Entry | Skipped] = {}  # A restarted job logs steps again; the later one counts.
+    plugins: dict[str, str] = {}  # Only a tag's first record names its plugin.
+    with blob.window() as window:
+        offset = 0
+        try:
+            while offset < blob.size:
+                with blaming(blob.name):
+                    event, offset = record(window, offset)
+                    values = event.message(5).messages(1)
+                for value in values:
+                    found.update(_logged(file, value, event.number(2), plugins))
+        except SourceError as error:
+            found["", -1] = file.tree.skipped(file.path, error)
+    return iter(found.values())
+
+
+def _logged(file: File, value: Message, step: int, plugins: dict[str, str]) -> dict[tuple[str, int], Entry | Skipped]:
+    tag = "a record"
+    try:
+        with blaming(file.name):
+            tag = value.text(1)
+            plugin = plugins.setdefault(tag, value.message(9).message(1).text(1))
+            content = _content(file.blob, value, plugin)
+    except SourceError as error:
+        return {(tag, step): file.without(tag, error)}
+    return {} if content is None else {(tag, step): Entry(tag, content, step=step)}
+
+
+def _content(blob: Blob, value: Message, plugin: str) -> Data | Saved | None:
+    if 2 in value:
+        return Held(np.array(value.real(2), np.float32), (blob,))
+    if 4 in value:
+        return _images(blob, value.window, [value.message(4).span(4)], batched=False)
+    if 5 in value:
+        return _histogram(blob, value.message(5))
+    if 8 not in value:
+        return None
+    tensor = value.message(8)
+    if plugin == "images":  # Width, height, and then the pictures.
+        return _images(blob, value.window, tensor.fields[8][2:], batched=True)
+    if tensor.number(1) == tensorflow.STRING or plugin == "hparams":
+        return None
+    data = tensor_data(blob, tensor)
+    if plugin != "histograms":
+        return data
+    rows = data.read().astype(np.float64)  # Left edge, right edge, count.
+    if not rows.size:
+        return None
+    edges, counts = np.append(rows[:, 0], rows[-1, 1]), rows[:, 2]
+    return _buckets(blob, edges, counts, {"count": counts.sum(), "min": edges[0], "max": edges[-1]})
+
+
+def _histogram(blob: Blob, histogram: Message) -> Saved:
+    low, high, count, total, squares = (histogram.real(field) for field in range(1, 6))
+    figures = {"count": count, "min": low, "max": high}
+    if count > 0:
+        mean = total / count
+        figures |= {"mean": mean, "std": math.sqrt(max(squares / count - mean * mean, 0)), "l2": math.sqrt(abs(squares))}
+    edges = np.clip(np.append(low, histogram.reals(6, "float64")), low, high)
+    return _buckets(blob, edges, histogram.reals(7, "float64"), figures)
+
+
+def _buckets(blob: Blob, edges: Array, counts: Array, figures: dict[str, float]) -> Saved:
+    if len(edges) != len(counts) + 1 or not np.all(np.isfinite(edges)) or not np.all((counts >= 0) & (counts < 2**53)):
+        return Saved(blob, figures=figures)
+    return Saved(blob, figures=figures, edges=tuple(np.sort(edges).tolist()), counts=tuple(counts.tolist()))
+
+
+def _images(blob: Blob, window: Window, spans: list[Span], batched: bool) -> Data | None:
+    from PIL import Image
+
+    if not spans:
+        return None
+
+    def opened(content: bytes) -> Image.Image:
+        return Image.open(io.BytesIO(content), formats=["PNG", "JPEG", "GIF"])
+
+    first = opened(window.read(spans[0].offset, min(spans[0].length, 4096)))
+    mode = first.mode if first.mode in ("L", "RGBA") else "RGB"
+    shape = (first.height, first.width, len(mode))
+
+    def build() -> Array:
+        return np.stack([np.asarray(opened(blob.read(*span)).convert(mode)) for span in spans])
+
+    return Rebuilt((len(spans), *shape) if batched else shape, "uint8", (blob,), build)

@@ -1,0 +1,91 @@
+"""GGUF. The header is walked here, since the library's reader takes seconds on a large vocabulary."""
+
+import math
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from tensorlib.model import Data, Entry, Layout, Shape, Skipped, SourceError, TensorlibError, require
+from tensorlib.sources import limits
+from tensorlib.sources.arrays import Decoded, Raw, checked_shape
+from tensorlib.sources.blobs import Window
+from tensorlib.sources.trees import File
+
+_PLAIN = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64", 30: "bfloat16"}
+_VALUE_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+
+
+def matches(path: str, head: bytes) -> bool:
+    return head.startswith(b"GGUF")
+
+
+def read(file: File) -> Iterator[Entry | Skipped]:
+    with file.blob.window() as window:
+        header = _Header(window)
+        version, tensor_count, pair_count = header.take("IQQ")
+        if version not in (2, 3):
+            raise SourceError(f"{file.name} is GGUF of version 1, big-endian or damaged. Convert it to version 3.")
+        limits.check(file.name, "tensors in a file", max(tensor_count, pair_count), limits.TENSORS_PER_FILE)
+        settings = {header.text(): header.value(*header.take("I")) for _ in range(pair_count)}
+        listed = []
+        for _ in range(tensor_count):
+            name, (rank,) = header.text(), header.take("I")
+            limits.check(file.name, "axes of a tensor", rank, limits.RANK)
+            listed.append((name, checked_shape(file.name, header.take(f"{rank}Q")[::-1]), *header.take("IQ")))
+    start = header.at + -header.at % settings.get("general.alignment", 32)
+    for name, shape, code, offset in listed:
+        try:
+            data, note = _data(file, start + offset, shape, code)
+            yield Entry(name, data, layout=Layout.OUT_IN, note=note)
+        except TensorlibError as error:
+            yield file.without(name, error)
+
+
+def _data(file: File, offset: int, shape: Shape, code: int) -> tuple[Data, str]:
+    if code in _PLAIN:
+        return Raw(file.blob, offset, shape, _PLAIN[code]), ""
+    gguf = require("gguf", "gguf", f"Dequantising {file.name}")
+    if code not in gguf.GGML_QUANT_SIZES:
+        raise SourceError(f"{file.name} holds a tensor of the unknown type {code}. Upgrade the gguf package.")
+    kind = gguf.GGMLQuantizationType(code)
+    values, width = gguf.GGML_QUANT_SIZES[kind]
+    if not shape or shape[-1] % values:
+        raise SourceError(f"{file.name} is damaged: a row isn't made of whole {kind.name} blocks. Copy it again.")
+    blocks = Raw(file.blob, offset, (math.prod(shape) // values, width), "uint8")
+    return Decoded(blocks, shape, "float32", lambda raw: gguf.quants.dequantize(raw, kind)), f"Stored as {kind.name}."
+
+
+class _Header:
+    def __init__(self, window: Window) -> None:
+        self._window, self.at = window, 4
+
+    def take(self, codes: str) -> tuple[Any, ...]:
+        size = struct.calcsize(f"<{codes}")
+        return struct.unpack(f"<{codes}", self._window.read(self._skip(size), size))
+
+    def text(self) -> str:
+        (length,) = self.take("Q")
+        return self._window.read(self._skip(length), length).decode("utf-8", "replace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        """A number; strings and arrays are passed over."""
+        if kind == _STRING:
+            self._skip(*self.take("Q"))
+        elif kind == _ARRAY:
+            limits.check(self._window.blob.name, "nesting", depth, limits.NESTING)
+            kind, count = self.take("IQ")
+            if kind in _VALUE_CODES:
+                self._skip(count * struct.calcsize(_VALUE_CODES[kind]))
+                return None
+            limits.check(self._window.blob.name, "bytes in a header", 8 * count, limits.HEADER_BYTES)
+            for _ in range(count):
+                self.value(kind, depth + 1)
+        else:
+            return self.take(_VALUE_CODES[kind])[0]
+        return None
+
+    def _skip(self, length: int) -> int:
+        start, self.at = self.at, self.at + length
+        limits.check(self._window.blob.name, "bytes in a header", self.at, limits.HEADER_BYTES)
+        return start

@@ -1,0 +1,114 @@
+"""NumPy's .npy: plain, structured, appended to, or holding a pickled dict."""
+
+import ast
+import itertools
+import math
+import struct
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tensorlib.model import Array, Data, Entry, Shape, Skipped, SourceError
+from tensorlib.sources import limits, pickles
+from tensorlib.sources.arrays import Decoded, Raw, Transposed, checked_shape, item_size
+from tensorlib.sources.blobs import Blob, Window
+from tensorlib.sources.trees import File
+
+MAGIC = b"\x93NUMPY"
+# np.save keeps only the width of an ml_dtypes type.
+_UNNAMED = {"V2": "bfloat16", "V1": "float8_e4m3fn", "f1": "float8_e5m2"}
+
+
+def matches(path: str, head: bytes) -> bool:
+    return head.startswith(MAGIC)
+
+
+def read(file: File) -> Iterator[Entry | Skipped]:
+    blob = file.blob
+    arrays: list[list[Entry | Skipped]] = []
+    offset = 0
+    with blob.window() as window:
+        while offset == 0 or (offset < blob.size and window.peek(offset, 6) == MAGIC):
+            limits.check(blob.name, "tensors in a file", len(arrays), limits.TENSORS_PER_FILE)
+            try:
+                items, offset = _array(file, window, offset)
+            except SourceError as error:
+                if not arrays:
+                    raise
+                items, offset = [file.without(str(len(arrays)), error)], blob.size
+            arrays.append(items)
+    for index, items in enumerate(arrays):
+        for item in items:
+            if isinstance(item, Entry) and len(arrays) > 1:
+                item.name = f"{index}/{item.name}".rstrip("/")
+                item.note = f"One of {len(arrays)} arrays that were appended to one file. {item.note}".strip()
+    yield from itertools.chain.from_iterable(arrays)
+    if offset < blob.size:
+        yield file.without("the end", f"is {blob.size - offset:,} bytes that no header describes. Save the file again.")
+
+
+def _array(file: File, window: Window, offset: int) -> tuple[list[Entry | Skipped], int]:
+    """The tensors of the array at an offset, and the offset after it."""
+    blob = file.blob
+    descr, fortran, shape, offset = _header(window, offset)
+    stored_shape = shape[::-1] if fortran else shape
+
+    def ordered(data: Data) -> Data:
+        flipped = (*reversed(range(len(shape))), *range(len(shape), len(data.shape)))
+        return Transposed(data, flipped) if fortran else data
+
+    if descr == "|O":
+        with blob.stream() as stream:
+            stream.seek(offset)
+            root, operations = pickles.load(blob, stream)
+            end = stream.tell()
+        found = list(pickles.entries(file, root, operations))
+        if not found:
+            raise SourceError(f"{blob.name} holds Python objects, but no arrays. Save the numbers as an array.")
+        return found, end
+    if isinstance(descr, list):
+        record = np.lib.format.descr_to_dtype(descr)
+        return list(_fields(file, record, offset, stored_shape, ordered)), offset + math.prod(shape) * record.itemsize
+    assumed = _UNNAMED.get(descr[1:])
+    dtype = assumed or _numeric(blob, np.dtype(descr))
+    note = f"The file gives only the width of its numbers ({descr}); they are read as {assumed}." if assumed else ""
+    data = Raw(blob, offset, stored_shape, dtype, descr[0] == ">")
+    return [Entry("", ordered(data), note=note)], offset + data.size * item_size(dtype)
+
+
+def _header(window: Window, offset: int) -> tuple[Any, bool, Shape, int]:
+    version = window.read(offset + 6, 2)[0]
+    if version not in (1, 2, 3):
+        raise SourceError(f"{window.blob.name} is of npy version {version}, which is unknown. Save it again.")
+    prefix = struct.Struct("<H" if version == 1 else "<I")
+    (length,) = prefix.unpack(window.read(offset + 8, prefix.size))
+    limits.check(window.blob.name, "bytes in a header", length, limits.NPY_HEADER_BYTES)
+    start = offset + 8 + prefix.size
+    text = window.read(start, length).decode("utf-8" if version == 3 else "latin-1")
+    with warnings.catch_warnings(action="ignore"):
+        header = ast.literal_eval(text.replace("L,", ",").replace("L)", ")"))  # Python 2 wrote (3L, 4L).
+    return header["descr"], bool(header["fortran_order"]), checked_shape(window.blob.name, header["shape"]), start + length
+
+
+def _numeric(blob: Blob, dtype: np.dtype[Any]) -> str:
+    if dtype.kind not in "biufc":
+        what = "text" if dtype.kind in "US" else dtype.name
+        raise SourceError(f"{blob.name} holds {what} ({dtype.str}), not numbers. Choose a numeric array.")
+    return dtype.name
+
+
+def _fields(file: File, record: np.dtype[Any], offset: int, shape: Shape, ordered: Any) -> Iterator[Entry | Skipped]:
+    """One tensor for each numeric field of a record array."""
+    records = Raw(file.blob, offset, (math.prod(shape), record.itemsize), "uint8")
+    for name in record.names or ():
+        base = record[name].base
+        if base.kind not in "biufc" or record.hasobject:
+            yield file.without(name, "is a field that holds no plain numbers. Save it as an array of its own.")
+            continue
+
+        def column(rows: Array, name: str = name, dtype: str = base.name) -> Array:
+            return np.ascontiguousarray(rows.reshape(-1).view(record)[name], dtype)
+
+        yield Entry(name, ordered(Decoded(records, shape + record[name].shape, base.name, column)))

@@ -1,0 +1,85 @@
+"""safetensors. The header is parsed here, since the library's NumPy mode can't give float8 or positioned reads."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from tensorlib.model import Entry, Shape, Skipped, SourceError
+from tensorlib.sources import limits
+from tensorlib.sources.arrays import Raw, checked_shape, item_size, nibbles
+from tensorlib.sources.trees import File
+from tensorlib.text import natural_key
+
+_FOUR_BITS = "float4_e2m1fn"
+_DTYPES = {
+    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool", "C64": "complex64",
+    "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64",
+    "U8": "uint8", "U16": "uint16", "U32": "uint32", "U64": "uint64",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz", "F8_E8M0": "float8_e8m0fnu", "F4": _FOUR_BITS,
+}  # fmt: skip
+
+
+class _Listed(NamedTuple):
+    name: str
+    offset: int = 0
+    shape: Shape = ()
+    dtype: str = ""
+    fault: str = ""
+
+
+def matches(path: str, head: bytes) -> bool:
+    return head[8:9] == b"{" and head[5:8] == b"\0\0\0"
+
+
+def read(file: File) -> Iterator[Entry | Skipped]:
+    return read_with_metadata(file)[0]
+
+
+def read_with_metadata(file: File) -> tuple[Iterator[Entry | Skipped], Mapping[str, str]]:
+    with file.blob.window() as window:
+        length = int.from_bytes(window.read(0, 8), "little")
+        limits.check(file.name, "bytes in a header", length, limits.HEADER_BYTES)
+        header = window.read(8, length)
+    listed, metadata = (_parsed if length < 2**22 else _parsed.__wrapped__)(header)
+    limits.check(file.name, "tensors in a file", len(listed), limits.TENSORS_PER_FILE)
+    return _entries(file, listed), metadata
+
+
+def _entries(file: File, listed: list[_Listed]) -> Iterator[Entry | Skipped]:
+    blob = file.blob
+    for name, offset, shape, dtype, fault in listed:
+        try:
+            if fault:
+                yield file.without(name, fault)
+            elif dtype == _FOUR_BITS:
+                note = "Packed 4-bit floats, low half first. Any scale tensor is not applied."
+                yield Entry(name, nibbles(blob, offset, shape, dtype), note=note)
+            else:
+                yield Entry(name, Raw(blob, offset, shape, dtype))
+        except SourceError as error:
+            yield file.without(name, error)
+
+
+@lru_cache(maxsize=8)  # The steps of a run mostly have one header.
+def _parsed(header: bytes) -> tuple[list[_Listed], Mapping[str, str]]:
+    described = json.loads(header)
+    metadata = described.pop("__metadata__", None) or {}
+    listed = []
+    for name in sorted(described, key=natural_key):
+        try:
+            code, (start, stop) = described[name]["dtype"], described[name]["data_offsets"]
+            shape = checked_shape(name, described[name]["shape"])
+            if code not in _DTYPES:
+                listed.append(_Listed(name, fault=f"has the unknown type {code}. Save it as float32."))
+                continue
+            dtype, count = _DTYPES[code], math.prod(shape)
+            size = -(-count // 2) if dtype == _FOUR_BITS else count * item_size(dtype)
+            if type(start) is not int or start < 0 or stop - start != size:
+                raise ValueError
+            listed.append(_Listed(name, 8 + len(header) + start, shape, dtype))
+        except (SourceError, KeyError, TypeError, ValueError):
+            listed.append(_Listed(name, fault="has a shape and offsets that don't fit. Copy or save the file again."))
+    return listed, metadata

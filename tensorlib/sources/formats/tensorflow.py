@@ -1,0 +1,160 @@
+"""TensorFlow's checkpoint bundles, which SavedModels keep their variables in too."""
+
+import posixpath
+import re
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorlib import roles
+from tensorlib.model import Array, Data, Entry, Role, Shape, Skipped, SourceError, numpy_dtype
+from tensorlib.sources import limits
+from tensorlib.sources.arrays import Raw, Rebuilt, checked_shape, item_size
+from tensorlib.sources.blobs import Blob, blaming
+from tensorlib.sources.protobuf import Message, varint
+from tensorlib.sources.trees import File
+from tensorlib.text import natural_key
+
+DTYPES = {
+    1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 8: "complex64", 9: "int64", 10: "bool",
+    11: "int8", 12: "uint8", 13: "int32", 14: "bfloat16", 15: "int16", 16: "uint16", 17: "uint16", 18: "complex128",
+    19: "float16", 22: "uint32", 23: "uint64", 24: "float8_e5m2", 25: "float8_e4m3fn",
+}  # fmt: skip
+STRING = 7
+DATA_SHARD = re.compile(r"\.data-[0-9]{5}-of-[0-9]{5}$")
+_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
+_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+_GRAPH_KEY = b"_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+def matches(path: str, head: bytes) -> bool:
+    return path.endswith(".index") or DATA_SHARD.search(path) is not None  # An index has its magic at the end.
+
+
+def shape_of(file: str, described: Message) -> Shape:
+    return checked_shape(file, [axis.number(1) for axis in described.messages(2)])
+
+
+def read(file: File) -> Iterator[Entry | Skipped]:
+    prefix = DATA_SHARD.sub("", posixpath.basename(file.path)).removesuffix(".index")
+    bundle = _Bundle(file.sibling(f"{prefix}.index"), prefix)
+    own_names = bundle.own_names()
+    for key in sorted((key.decode() for key in bundle.table if key[:1] not in (b"", b"\0")), key=natural_key):
+        try:
+            with blaming(file.name):
+                if (data := bundle.data(key.encode())) is not None:
+                    yield _described(key, data, own_names.get(key, ""))
+        except SourceError as error:
+            yield file.without(key, error)
+
+
+def _described(key: str, data: Data, own_name: str) -> Entry:
+    path = key.removesuffix(_SUFFIX)
+    # Keras 3 keys the model's own weights under the optimizer.
+    is_state = "optimizer" in path.lower() and "/_trainable_variables/" not in path
+    role = Role.OPTIMIZER if is_state else roles.guess_role(own_name or path.replace("optimizer", ""))
+    if role is Role.UNKNOWN and len(data.shape) >= 2:
+        role = Role.WEIGHT
+    label = path if own_name in ("", path, "Variable") else f"{own_name} ({path})"
+    layout = None if "embedding" in label.lower() else roles.keras_layout(label)
+    return Entry(key, data, role, layout, label="" if label == key else label)
+
+
+class _Bundle:
+    def __init__(self, index: File, prefix: str) -> None:
+        self._index, self._prefix = index, prefix
+        self.table = dict(_table(index.name, index.tree.contents(index.path)))
+        header = self._record(b"")
+        self._shard_count, self._big_endian = header.number(1), header.number(2) == 1
+
+    def own_names(self) -> dict[str, str]:
+        """Each key's variable name, from the object graph. They are a convenience, so damage only costs them."""
+        try:
+            with blaming(self._index.name):
+                record = self._record(_GRAPH_KEY)
+                limits.check(self._index.name, "bytes in a header", record.number(5), limits.HEADER_BYTES)
+                stored = self._shard(record).read(record.number(4), record.number(5))
+                graph = Message.of(self._index.name, stored[varint(stored, 0)[1] + 4 :])
+                return {named.text(3): named.text(2) for node in graph.messages(1) for named in node.messages(2)}
+        except SourceError:
+            return {}
+
+    def data(self, key: bytes) -> Data | None:
+        record = self._record(key)
+        if record.number(1) == STRING:
+            return None
+        if record.number(1) not in DTYPES:
+            raise SourceError(f"{self._index.name} holds a tensor of the unknown type {record.number(1)}, left out.")
+        dtype, shape = DTYPES[record.number(1)], shape_of(self._index.name, record.message(2))
+        if 7 in record:
+            return self._sliced(key, record, shape, dtype)
+        data = Raw(self._shard(record), record.number(4), shape, dtype, self._big_endian)
+        if data.size * item_size(dtype) != record.number(5):
+            raise ValueError("a tensor's bytes don't fit its shape")
+        data.files += (self._index.blob,)
+        return data
+
+    def _sliced(self, key: bytes, record: Message, shape: Shape, dtype: str) -> Data:
+        parts = []
+        for described in record.messages(7):
+            extents = [(axis.number(1), axis.number(2) if 2 in axis else -1) for axis in described.messages(1)]
+            numbers = b"".join(_ordered(number) for extent in extents for number in extent)
+            part = self.data(b"\0" + key + b"\0\1\1" + bytes([len(extents)]) + numbers)
+            where = tuple(slice(start, None if length < 0 else start + length) for start, length in extents)
+            parts += [(where, part)] if part else []
+        if sum(part.size for _, part in parts) != np.prod(shape):
+            raise ValueError("a tensor's slices don't cover it")
+
+        def build() -> Array:
+            whole = np.zeros(shape, numpy_dtype(dtype))
+            for where, part in parts:
+                whole[where] = part.read()
+            return whole
+
+        return Rebuilt(shape, dtype, tuple(file for _, part in parts for file in part.files), build)
+
+    def _record(self, key: bytes) -> Message:
+        return Message.of(self._index.name, self.table[key])
+
+    def _shard(self, record: Message) -> Blob:
+        return self._index.sibling(f"{self._prefix}.data-{record.number(3):05}-of-{self._shard_count:05}").blob
+
+
+def _ordered(number: int) -> bytes:
+    """The encoding, in slice keys, that sorts as the numbers do."""
+    length = next(n for n in range(1, 11) if -(1 << 7 * n - 1) <= number < 1 << 7 * n - 1)
+    return ((number % (1 << 8 * length)) ^ (((1 << length) - 1) << 7 * length)).to_bytes(length, "big")
+
+
+def _table(file: str, content: bytes) -> Iterator[tuple[bytes, bytes]]:
+    if len(content) < 48 or not content.endswith(_MAGIC):
+        raise SourceError(f"{file} is cut short, or is no TensorFlow index. Copy the checkpoint again.")
+    footer = content[-48:]
+    total = 0
+    for _, handle in _block(file, content, footer[varint(footer, varint(footer, 0)[1])[1] :]):
+        for key, value in _block(file, content, handle):
+            total += len(key) + len(value) + 1
+            limits.check(file, "bytes in a header", total, limits.HEADER_BYTES)
+            yield key, value
+
+
+def _block(file: str, content: bytes, handle: bytes) -> Iterator[tuple[bytes, bytes]]:
+    offset, at = varint(handle, 0)
+    size, _ = varint(handle, at)
+    block = content[offset : offset + size]
+    if content[offset + size] == 1:
+        import pyarrow
+
+        plain_size, _ = varint(block, 0)
+        limits.check(file, "bytes in a header", plain_size, limits.HEADER_BYTES)
+        block = pyarrow.decompress(block, plain_size, "snappy", asbytes=True)
+    end = len(block) - 4 * (1 + int.from_bytes(block[-4:], "little"))
+    key, at = b"", 0
+    while at < end:
+        shared, at = varint(block, at)
+        fresh, at = varint(block, at)
+        length, at = varint(block, at)
+        key = key[:shared] + block[at : at + fresh]
+        yield key, block[at + fresh : at + fresh + length]
+        at += fresh + length
