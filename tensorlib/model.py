@@ -21,6 +21,8 @@ Shape: TypeAlias = tuple[int, ...]
 Reader: TypeAlias = Callable[[int, int], Array]  # The values from start to stop, flat and in C order.
 Progress: TypeAlias = Callable[[int, int], None]  # Told how much is done, and of how much.
 
+TASKS = ("classification", "segmentation", "depth", "image")
+
 
 class TensorlibError(Exception):
     """Base of every error that a user can cause. Its message is fit to show."""

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from tensorlib import roles
 from tensorlib.model import (
@@ -28,6 +28,8 @@ from tensorlib.model import (
     TensorRef,
 )
 from tensorlib.text import Pattern, listing, natural_key
+
+Item = TypeVar("Item")
 
 MODES = ("train", "eval", "predict", "global")
 LOOK_BACK_TENSORS = 20_000
@@ -307,6 +309,9 @@ class Run:
         others = f"Choose from {listing(steps)}." if steps else "It has no steps: leave the step out."
         return TensorlibError(f"{self.location} has no step {step}. {others}")
 
+    def no_such_worker(self, worker: str) -> TensorlibError:
+        return TensorlibError(f"{self.location} has no worker {worker!r}. It has {listing(self.workers()) or 'none'}.")
+
     def _looking_back(self, step: int | None, mode: str | None, worker: str | None) -> Iterator[Frame]:
         for earlier, frames in reversed(self._by_step.items()):
             if earlier is None or step is None or earlier <= step:
@@ -339,7 +344,11 @@ class Run:
             similar = difflib.get_close_matches(name, names[:5000], 3) or names
             hint = causes[0] if causes else f"It has {listing(similar, 5)}."
             return TensorlibError(f"{self.location} has no tensor named {name!r}. {hint}")
-        asked = [f"{word} {value}" for word, value in [("step", step), ("mode", mode), ("worker", worker)] if value is not None]
+        asked = [
+            f"{word} {value}"
+            for word, value in [("step", step), ("mode", mode), ("worker", worker)]
+            if value is not None
+        ]
         causes = [item.reason for frame in self._by_step.get(step, []) for item in frame.skipped]
         hint = causes[0] if causes else f"Its steps are {listing(self.steps(name)) or 'none'}."
         return TensorlibError(f"{self.location} has no {name!r} at {', '.join(asked)}. {hint}")
@@ -364,3 +373,10 @@ def _matching(entries: list[Entry], regex: str | None) -> list[Entry]:
 def _frame_order(frame: Frame) -> tuple[Any, ...]:
     mode = MODES.index(frame.mode) if frame.mode else -1
     return frame.step is not None, frame.step or 0, mode, natural_key(frame.worker or "")
+
+
+def evenly(items: Sequence[Item], most: int) -> list[Item]:
+    """At most so many, evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(at * (len(items) - 1) / (most - 1))] for at in range(most)]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from tensorlib.model import TensorlibError
+from tensorlib.model import Summary, TensorlibError
 
 REGEX_SECONDS = 1.0
 REGEX_LENGTH = 1000
@@ -95,3 +95,16 @@ class Pattern:
             raise TensorlibError(f"The replacement doesn't fit {self._compiled.pattern!r}: {error}.") from error
         finally:
             self._seconds_left = max(self._seconds_left - (time.thread_time() - started), 1e-3)
+
+
+def figures_line(summary: Summary) -> str:
+    parts = [plural(summary.count, "value")] if summary.count or summary.counted else []
+    parts += [f"{key} {number(getattr(summary, key))}" for key in ("min", "max", "mean", "std")]
+    if summary.counted and summary.zeros:
+        parts.append(f"{summary.zeros / summary.count:.1%} zeros")
+    return " · ".join(parts)
+
+
+def non_finite_line(summary: Summary) -> str:
+    counts = (summary.nan, "NaN"), (summary.posinf, "+inf"), (summary.neginf, "−inf")
+    return ", ".join(f"{count:,} {what}" if summary.counted else what for count, what in counts if count)

@@ -4,19 +4,32 @@ import os
 import re
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
+from urllib.parse import unquote, urlsplit
 
 from tensorlib.model import SourceError, TensorlibError
 from tensorlib.run import Contents, Frame, Run
 from tensorlib.sources import folders, memory
 from tensorlib.sources.blobs import MemoryBlob
+from tensorlib.sources.formats import recording as recording  # The recorder writes what this one reads.
 from tensorlib.sources.trees import HeldTree, LocalTree, Permit, Tree
+
+DEMO_RUNS = ("demo:faulty", "demo:healthy")
 
 
 def is_url(location: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location) is not None
+
+
+def without_file_scheme(location: str) -> str:
+    return unquote(urlsplit(location).path) if location.startswith("file://") else location
+
+
+def existing(path: str) -> str | None:
+    # TensorFlow names a checkpoint by what its files' names start with.
+    candidates = (path, f"{path}.index") if path else ()
+    return next((found for found in candidates if os.path.exists(os.path.expanduser(found))), None)  # noqa: PTH110, PTH111
 
 
 def open_run(path: str | os.PathLike[str] | Mapping[str, Any]) -> Run:
@@ -53,16 +66,15 @@ def runs_in(location: str, permit: Permit | None = None) -> list[str]:
 
 
 def _tree(location: str, permit: Permit | None) -> Tree:
-    if location.startswith("file://"):
-        location = url2pathname(urlsplit(location).path)
+    if location in DEMO_RUNS:
+        location, permit = str(Path(__file__).parents[1] / "demo" / location.removeprefix("demo:")), None
+    location = without_file_scheme(location)
     if is_url(location):
         from tensorlib.sources.remote import RemoteTree
 
         return RemoteTree(location, permit)
-    # TensorFlow names a checkpoint by what its files' names start with.
-    for path in (location, f"{location}.index") if location else ():
-        if os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111 (these never raise)
-            return LocalTree(path, permit)
+    if path := existing(location):
+        return LocalTree(path, permit)
     raise SourceError(f"{location or 'The empty path'} does not exist. Check the path.")
 
 

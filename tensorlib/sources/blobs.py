@@ -103,7 +103,9 @@ class LocalBlob(Blob):
         try:
             status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files costs seconds)
         except OSError as error:
-            raise SourceError(f"{name} can't be opened: {error.strerror}. Check the path and its permissions.") from error
+            raise SourceError(
+                f"{name} can't be opened: {error.strerror}. Check the path and its permissions."
+            ) from error
         super().__init__(name, status.st_size, self._stamp(status))
         self.modified = status.st_mtime
         # A second write within one tick of the file system's clock would leave the stamp as it is.

@@ -64,7 +64,9 @@ def runs_in(tree: Tree) -> list[str]:
 
 def _folder_roots(paths: list[str]) -> dict[str, formats.FolderFormat]:
     telltales = [path for path in paths if path.endswith((".json", ".tfevents"))]
-    roots = {found[1]: kind for kind in formats.FOLDER_FORMATS for path in telltales if (found := kind.ROOT.fullmatch(path))}
+    roots = {
+        found[1]: kind for kind in formats.FOLDER_FORMATS for path in telltales if (found := kind.ROOT.fullmatch(path))
+    }
     return dict(sorted(roots.items(), key=lambda item: natural_key(item[0]), reverse=True))
 
 
@@ -102,7 +104,9 @@ def _absorb(whole: Contents, part: Contents, prefix: str) -> None:
     def renamed(frame: Frame) -> Iterator[Entry | Skipped]:
         return _named(frame.load(), prefix, prefix)
 
-    whole.frames += [Frame(partial(renamed, f), f.step, f.mode, f.worker) for f in part.frames] if prefix else part.frames
+    whole.frames += (
+        [Frame(partial(renamed, f), f.step, f.mode, f.worker) for f in part.frames] if prefix else part.frames
+    )
     whole.notes += part.notes
     if not prefix:
         whole.settings = part.settings
@@ -129,7 +133,11 @@ class _Loose:
             self._found.frames.append(Frame(partial(self._items, group, several), step))
         # A final model beside its checkpoints has the same keys, but no step to tell it by.
         beside_series = any(not path.endswith(".npy") for group in by_step.values() for path in group)
-        items = [*timeless, *self._items(stepless, beside_series or self._several_models([stepless])), *self._logged(logs)]
+        items = [
+            *timeless,
+            *self._items(stepless, beside_series or self._several_models([stepless])),
+            *self._logged(logs),
+        ]
         self._found.frames += _frames(items)
 
     def _added_as_folder(self, path: str, alone: bool) -> bool:

@@ -18,7 +18,9 @@ def as_array(value: Any) -> Array:
     except (TypeError, ValueError, RuntimeError) as error:
         raise TensorlibError(f"This {type(value).__name__} can't be read as an array: {error}") from error
     if array.dtype.kind not in "biufc" and not array.dtype.name.startswith(("bfloat", "float", "int", "uint")):
-        raise TensorlibError(f"This {type(value).__name__} holds {array.dtype.name}, not numbers. Pass a numeric array.")
+        raise TensorlibError(
+            f"This {type(value).__name__} holds {array.dtype.name}, not numbers. Pass a numeric array."
+        )
     return array
 
 

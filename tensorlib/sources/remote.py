@@ -20,7 +20,9 @@ def _explained(url: str) -> Iterator[None]:
         raise SourceError(f"{url} was not found: {error}. Check the bucket and the key.") from error
     except Exception as error:
         if isinstance(error, PermissionError) or "credential" in str(error).lower():
-            raise SourceError(f"Access to {url} was refused: {error}. Check your credentials and their rights.") from error
+            raise SourceError(
+                f"Access to {url} was refused: {error}. Check your credentials and their rights."
+            ) from error
         raise SourceError(
             f"{url} could not be fetched: {error or type(error).__name__}. Check the connection and try again."
         ) from error

@@ -107,7 +107,9 @@ class File:
     def without(self, tensor: str, cause: Exception | str) -> Skipped:
         """The notice that one of this file's tensors is left out."""
         reason = f"{self.name}: {tensor} {cause}" if isinstance(cause, str) else str(cause)
-        return Skipped(f"{self.name}/{tensor}", reason, self.blob.modified if isinstance(cause, CutShortError) else None)
+        return Skipped(
+            f"{self.name}/{tensor}", reason, self.blob.modified if isinstance(cause, CutShortError) else None
+        )
 
 
 class LocalTree(Tree):

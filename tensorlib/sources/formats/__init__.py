@@ -6,7 +6,19 @@ from typing import Protocol
 
 from tensorlib.model import Entry, Skipped
 from tensorlib.run import Contents
-from tensorlib.sources.formats import events, gguf, hdf5, npy, onnx, projector, pytorch, recording, safetensors, smdebug, tensorflow
+from tensorlib.sources.formats import (
+    events,
+    gguf,
+    hdf5,
+    npy,
+    onnx,
+    projector,
+    pytorch,
+    recording,
+    safetensors,
+    smdebug,
+    tensorflow,
+)
 from tensorlib.sources.trees import File, Tree
 
 

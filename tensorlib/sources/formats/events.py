@@ -135,7 +135,11 @@ def _histogram(blob: Blob, histogram: Message) -> Saved:
     figures = {"count": count, "min": low, "max": high}
     if count > 0:
         mean = total / count
-        figures |= {"mean": mean, "std": math.sqrt(max(squares / count - mean * mean, 0)), "l2": math.sqrt(abs(squares))}
+        figures |= {
+            "mean": mean,
+            "std": math.sqrt(max(squares / count - mean * mean, 0)),
+            "l2": math.sqrt(abs(squares)),
+        }
     edges = np.clip(np.append(low, histogram.reals(6, "float64")), low, high)
     return _buckets(blob, edges, histogram.reals(7, "float64"), figures)
 

@@ -82,13 +82,19 @@ def _entry(file: File, name: str, dataset: Any, keras: bool) -> Entry | Skipped:
 
     if dataset.is_virtual or dataset.external:
         return file.without(name, "lies in another file, which is not followed. Open that file.")
-    opaque = dataset.dtype.kind == "V" and dataset.dtype.itemsize == 2 and _text(dataset.attrs.get("dtype")) == "bfloat16"
+    opaque = (
+        dataset.dtype.kind == "V" and dataset.dtype.itemsize == 2 and _text(dataset.attrs.get("dtype")) == "bfloat16"
+    )
     if dataset.shape is None or not (opaque or dataset.dtype.kind in "biufc"):
         return file.without(name, f"holds {dataset.dtype}, not plain numbers, and is left out.")
     dtype, shape = "bfloat16" if opaque else dataset.dtype.name, checked_shape(file.name, dataset.shape)
     offset, stored_type = dataset.id.get_offset(), dataset.id.get_type()
     data: Data
-    if offset is not None and not dataset.file.userblock_size and (opaque or stored_type == h5py.h5t.py_create(dataset.dtype)):
+    if (
+        offset is not None
+        and not dataset.file.userblock_size
+        and (opaque or stored_type == h5py.h5t.py_create(dataset.dtype))
+    ):
         data = Raw(file.blob, offset, shape, dtype, dataset.dtype.byteorder == ">")
     else:
         limits.check(file.name, "decompressed bytes", dataset.nbytes, limits.DECOMPRESSED_BYTES)

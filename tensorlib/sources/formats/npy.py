@@ -89,7 +89,12 @@ def _header(window: Window, offset: int) -> tuple[Any, bool, Shape, int]:
     text = window.read(start, length).decode("utf-8" if version == 3 else "latin-1")
     with warnings.catch_warnings(action="ignore"):
         header = ast.literal_eval(text.replace("L,", ",").replace("L)", ")"))  # Python 2 wrote (3L, 4L).
-    return header["descr"], bool(header["fortran_order"]), checked_shape(window.blob.name, header["shape"]), start + length
+    return (
+        header["descr"],
+        bool(header["fortran_order"]),
+        checked_shape(window.blob.name, header["shape"]),
+        start + length,
+    )
 
 
 def _numeric(blob: Blob, dtype: np.dtype[Any]) -> str:

@@ -72,7 +72,11 @@ def _data(file: File, tensor: Message) -> Data:
     blob, (offset, length) = file.blob, tensor.span(9)
     if tensor.number(14) == 1:
         where = {pair.text(1): pair.text(2) for pair in tensor.messages(13)}
-        blob, offset, length = file.sibling(where["location"]).blob, int(where.get("offset", 0)), int(where.get("length", size))
+        blob, offset, length = (
+            file.sibling(where["location"]).blob,
+            int(where.get("offset", 0)),
+            int(where.get("length", size)),
+        )
     elif 9 not in tensor and size and code not in _FOUR_BITS:
         return Rebuilt(shape, dtype, (blob,), lambda: _listed_values(file, tensor, dtype))
     if length != size:

@@ -36,7 +36,10 @@ def read(file: File) -> Iterator[Entry | Skipped]:
                 sizes = " ".join(re.findall(r"tensor_shape\s*:\s*(\[[^\]]*\]|[0-9]+)", block))
                 data = _matrix(file.sibling(path), [int(size) for size in re.findall("[0-9]+", sizes)])
                 entry = Entry(stepped[1] if stepped else name or path, data, Role.UNKNOWN, module="Embedding")
-                entry.step, entry.labels = int(stepped[2]) if stepped else None, file.sibling(labels).path if labels else ""
+                entry.step, entry.labels = (
+                    int(stepped[2]) if stepped else None,
+                    file.sibling(labels).path if labels else "",
+                )
             yield entry
         except SourceError as error:
             yield file.without(name, error)

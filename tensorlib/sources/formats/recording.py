@@ -13,6 +13,7 @@ from tensorlib.sources.blobs import blaming
 from tensorlib.sources.formats import safetensors
 from tensorlib.sources.trees import File, Tree
 
+FORMAT = "tensorloupe-recording"
 VERSION = 1
 MANIFEST = "recording.json"
 ROOT = re.compile(rf"(.*/|){re.escape(MANIFEST)}")
@@ -29,7 +30,7 @@ def manifest(name: str, content: bytes) -> dict[str, Any] | None:
     """A manifest's settings, or None if the file only shares its name."""
     with blaming(name):
         settings = json.loads(content)
-        if not isinstance(settings, dict) or settings.get("format") != "tensorloupe-recording":
+        if not isinstance(settings, dict) or settings.get("format") != FORMAT:
             return None
         if settings["version"] > VERSION:
             raise SourceError(

@@ -39,7 +39,9 @@ def under_indexes(tree: Tree, paths: list[str]) -> tuple[set[str], list[Skipped]
 
 def missing(tree: Tree, paths: list[str]) -> Iterator[Skipped]:
     """Gaps in the numbering of shards that have no index."""
-    numbered = {(path[: found.start()], found[2], path[found.end() :]) for path in paths if (found := SHARD.search(path))}
+    numbered = {
+        (path[: found.start()], found[2], path[found.end() :]) for path in paths if (found := SHARD.search(path))
+    }
     present = {(path[: found.start()], int(found[1])) for path in paths if (found := SHARD.search(path))}
     for before, total, after in sorted(numbered):
         first = 0 if (before, 0) in present else 1

@@ -79,7 +79,10 @@ class _Trial:
             return _Index(
                 MODES[MODES.index(index["meta"]["mode"].lower())],
                 {str(item["tensorname"]): int(item["start_idx"]) for item in index.get("tensor_payload") or []},
-                {str(item["tensorname"]): checked_shape(name, item["shape"]) for item in index.get("shape_payload") or []},
+                {
+                    str(item["tensorname"]): checked_shape(name, item["shape"])
+                    for item in index.get("shape_payload") or []
+                },
             )
 
     def _entries(self, file: File, index: _Index | None, problems: list[Skipped]) -> Iterator[Entry | Skipped]:
@@ -103,7 +106,9 @@ class _Trial:
         for name in names:
             content = contents.get(name, {})
             if isinstance(content, dict):
-                yield self._entry(name, Saved(file.blob if content else _named(file), shapes.get(name), None, content), model)
+                yield self._entry(
+                    name, Saved(file.blob if content else _named(file), shapes.get(name), None, content), model
+                )
             else:
                 yield self._entry(name, content, model)
 

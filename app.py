@@ -1,0 +1,23 @@
+"""Tensorloupe. Start it with `streamlit run app.py`, and name runs after `--`."""
+
+from pathlib import Path
+
+import streamlit as st
+
+from tensorlib.ui import server
+
+PAGES = Path(__file__).parent / "pages"
+
+
+def main() -> None:
+    from tensorlib.ui import shell  # Its caches belong to the runtime, which starts after this file is read.
+
+    st.set_page_config(page_icon=":material/search_insights:", layout="wide")
+    pages = {
+        name: st.Page(PAGES / f"{name.replace('-', '_')}.py", title=title, url_path=name, default=name == "overview")
+        for name, title in shell.PAGES.items()
+    }
+    shell.show(st.navigation(list(pages.values()), position="top"), pages)
+
+
+app = st.App(main, middleware=server.middleware(), lifespan=server.lifespan)

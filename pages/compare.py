@@ -1,0 +1,16 @@
+"""Where two runs part."""
+
+import streamlit as st
+
+from tensorlib.ui.view import current, toolbar
+from tensorlib.ui.views import comparison
+
+view = current()
+with toolbar():
+    sides = comparison.choose_sides(view)
+    rules, tolerance = comparison.choose_rules(view)
+
+if sides:
+    comparison.show(*sides, rules, tolerance)
+else:
+    st.info("Choose a second run above, or type its path there.", icon=":material/compare:")

@@ -1,0 +1,31 @@
+"""What is wrong with the run, and all that is in it."""
+
+import streamlit as st
+
+from tensorlib.ui import shell
+from tensorlib.ui.text import code, explaining
+from tensorlib.ui.view import current, nothing_here, toolbar
+from tensorlib.ui.views import findings, overview
+
+view = current()
+with toolbar():
+    st.subheader(f"Findings in {code(shell.run_titles([view.run.location])[view.run.location])}", width="stretch")
+    muted = findings.settings()
+    findings.report_button(view, muted)
+
+# Drawn last, though they come first: they need every step, and the table only one.
+top, layer_map, curves = st.container(), st.container(), st.container()
+waiting = None if findings.is_ready(view, muted) else top.empty()
+if waiting:
+    waiting.info("Checking the run…", icon=":material/hourglass_top:")
+
+if view.tensors:
+    overview.table(view)
+else:
+    nothing_here("No tensor matches.")
+with curves:
+    overview.curves(view)
+with (waiting or top).container(), explaining():
+    findings.show(view, muted)
+with layer_map:
+    overview.layer_map(view)

@@ -1,0 +1,5 @@
+import sys
+
+from tensorlib.cli import main
+
+sys.exit(main())

@@ -1,0 +1,174 @@
+"""The commands that print what they find."""
+
+from argparse import Namespace
+from dataclasses import asdict
+
+from tensorlib import comparing, embeddings, health
+from tensorlib.cli.output import as_json, print_json, print_table, progress_bar, say, warn, warn_of
+from tensorlib.comparing.pairing import Rules, Side
+from tensorlib.export import tables
+from tensorlib.health.ranking import SEVERITIES, folded
+from tensorlib.health.thresholds import Thresholds
+from tensorlib.model import TensorlibError
+from tensorlib.predictions import metrics, triplets
+from tensorlib.run import Run, Tensor
+from tensorlib.sources import labels, open_run
+from tensorlib.text import listing, number, plural, shape_text
+
+_MOST_ROWS = 20
+
+
+def chosen(run: Run, options: Namespace) -> list[Tensor]:
+    if options.worker and options.worker not in run.workers():
+        raise run.no_such_worker(options.worker)
+    tensors = run.tensors(options.match, options.step, options.mode, options.worker)
+    if not tensors:
+        raise TensorlibError(
+            f"No tensor of {run.location} matches. It has {listing(run.names(), 5)}; widen the choice."
+        )
+    return tensors
+
+
+def vocabulary(run: Run, tensor: Tensor, path: str | None) -> labels.Labels | None:
+    return labels.of_path(path, tensor.shape[0]) if path else embeddings.found_labels(run, tensor)
+
+
+def stats(options: Namespace) -> int:
+    run = open_run(options.path)
+    with progress_bar("Reading") as progress:
+        rows, failed = tables.statistics(chosen(run, options), options.per_channel, progress)
+    if failed and not rows:
+        raise TensorlibError(f"{failed[0].path}: {failed[0].reason}")
+    skipped = run.skipped_so_far() + failed
+    if options.json:
+        print_json({"tensors": rows, "skipped": as_json(skipped)})
+        return 0
+    several = [key for key, present in (("mode", run.modes()), ("worker", run.workers())) if len(present) > 1]
+    columns = ["name", "step", *several, "channel", "shape", "dtype", *tables.COUNTS, *tables.FIGURES]
+    print_table([row | {"shape": shape_text(row["shape"])} for row in rows], columns)
+    warn_of(skipped)
+    return 0
+
+
+def check(options: Namespace) -> int:
+    limits, muted = Thresholds.of(dict(options.set)), [rule for listed in options.mute for rule in listed.split(",")]
+    with progress_bar("Checking") as progress:
+        report = health.examine(open_run(options.path), limits, muted, progress)
+    if options.json:
+        findings = [asdict(finding) for finding in report.findings]
+        print_json(
+            {
+                "findings": findings,
+                "checked": report.checked,
+                "unchecked": report.unchecked,
+                "skipped": as_json(report.skipped),
+            }
+        )
+    else:
+        _print_report(report)
+    failing = SEVERITIES[: SEVERITIES.index(options.fail_on) + 1]
+    return int(any(finding.severity in failing for finding in report.findings))
+
+
+def _print_report(report: health.Report) -> None:
+    advised = set()
+    for cause, effects in folded(report.findings):
+        say(f"{cause.severity:8}{cause.rule}: {cause.message}")
+        if cause.rule not in advised:
+            say(f"        {cause.advice}")
+        advised.add(cause.rule)
+        for effect in effects[:5]:
+            say(f"        > {effect.severity} {effect.rule}: {effect.message}")
+        if len(effects) > 5:
+            say(f"        > and {len(effects) - 5:,} more effects; --json lists them")
+    if not report.findings:
+        say(f"Nothing wrong was found. Checked: {', '.join(report.checked)}.")
+        for rule, why in report.unchecked.items():
+            say(f"Not checked: {rule} {why}.")
+    warn_of(report.skipped)
+
+
+def compare(options: Namespace) -> int:
+    a = Side(
+        open_run(options.a),
+        options.step if options.step_a is None else options.step_a,
+        options.worker_a or options.worker,
+    )
+    b = Side(
+        open_run(options.b),
+        options.step if options.step_b is None else options.step_b,
+        options.worker_b or options.worker,
+    )
+    rules = Rules(options.match, options.rename, options.by_order, options.mode)
+    with progress_bar("Comparing") as progress:
+        result = comparing.between(
+            a, b, rules, comparing.Tolerance(options.rtol, options.atol, options.ignore_layout), progress
+        )
+    if options.json:
+        print_json(asdict(result) | {"skipped": as_json(result.skipped)})
+        return int(comparing.differs(result))
+    say(comparing.verdict(result))
+    if differing := [asdict(pair) for pair in result.pairs if not pair.close]:
+        print_table(differing[:_MOST_ROWS], ["name", "step", "max_abs", "max_rel", "cosine", "sqnr_db", "note"])
+        if len(differing) > _MOST_ROWS:
+            say(f"and {len(differing) - _MOST_ROWS:,} more; --json lists them")
+    for title, items in comparing.unpaired(result).items():
+        say(f"{title}: {listing(items, _MOST_ROWS)}")
+    warn_of(result.skipped)
+    return int(comparing.differs(result))
+
+
+def score(options: Namespace) -> int:
+    run = open_run(options.path)
+    at = options.step, options.mode, options.worker
+    guesses = triplets.guess(run, run.as_of(*at))
+    name = options.prediction or next(
+        (guess.prediction for guess in guesses if options.task in (None, guess.task)), None
+    )
+    if name is None:
+        raise TensorlibError(f"No tensor of {run.location} looks like a prediction. Name one with --prediction.")
+    prediction = run.tensor(name, *at)
+    guess = triplets.around(
+        run, prediction, run.as_of(prediction.step, prediction.frame.mode, prediction.frame.worker), options.target
+    )
+    task = options.task or guess.task
+    answers = triplets.answers(task, prediction, triplets.beside(run, prediction, guess.target))
+    if (
+        task == "segmentation"
+        and options.ignore == metrics.IGNORE
+        and answers.wanted is not None
+        and metrics.is_binary_mask(answers.wanted)
+    ):
+        warn(
+            f"{guess.target} holds only 0 and 255, and 255 is being ignored. If it means foreground, pass --ignore none."
+        )
+    figures = metrics.score(task, answers, options.classes, options.ignore).metrics
+    if options.json:
+        print_json(
+            {"metrics": figures, "task": task, "target": guess.target, "prediction": name, "step": prediction.step}
+        )
+        return 0
+    say(f"{task}: {name} against {guess.target}, {plural(len(answers.predicted), 'sample')}")
+    for key, value in figures.items():
+        say(f"{key:16}{' '.join(number(item) for item in value) if isinstance(value, list) else number(value, 6)}")
+    return 0
+
+
+def neighbours(options: Namespace) -> int:
+    run = open_run(options.path)
+    at = options.step, options.mode, options.worker
+    tensor = (
+        run.tensor(options.tensor, *at) if options.tensor else next(iter(embeddings.candidates(run.as_of(*at))), None)
+    )
+    if tensor is None or len(tensor.shape) != 2:
+        raise TensorlibError(f"{options.tensor or run.location} is no matrix, and has none. Name one with --tensor.")
+    names = embeddings.row_labels(tensor, vocabulary(run, tensor, options.vocab))
+    nearest = embeddings.neighbours(
+        tensor, embeddings.row_of(options.of, names), options.k, options.metric == "distance"
+    )
+    rows = [{"label": names.names[neighbour.index], **asdict(neighbour)} for neighbour in nearest]
+    if options.json:
+        print_json({"neighbours": rows})
+    else:
+        print_table(rows, ["label", "index", "cosine", "distance"])
+    return 0

@@ -1,0 +1,133 @@
+"""The commands and their flags."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+
+from tensorlib.cli import analyse, export, serve
+from tensorlib.export.arrays import DTYPES
+from tensorlib.health.ranking import SEVERITIES
+from tensorlib.model import TASKS
+from tensorlib.run import MODES
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} isn't a whole number above zero")
+    return int(text)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} isn't a finite number")
+    return float(text)
+
+
+def _label(text: str) -> int | None:
+    return None if text.lower() == "none" else int(text)
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    if "=" not in text:
+        raise argparse.ArgumentTypeError(f"{text!r} has no = in it")
+    return text.rpartition("=")[::2]
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser, names = _commands()
+    return (parser if argv and argv[0] in names else _app(names)).parse_args(argv)
+
+
+def _app(commands: dict[str, str]) -> argparse.ArgumentParser:
+    listed = "\n".join(f"  {name:12}{purpose}" for name, purpose in commands.items())
+    parser = argparse.ArgumentParser(
+        "tensorloupe",
+        description="Start the app on these runs, or on the demo.",
+        epilog=f"commands, each with its own --help:\n{listed}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(command=serve.serve)
+    add = parser.add_argument
+    add("paths", nargs="*", metavar="PATH", help="a file, a folder or a URL")
+    add("--host", help="the address to listen on (default 127.0.0.1); any other makes the app ask for a token")
+    add("--port", type=_positive, help="the port to listen on (default 8501)")
+    add("--root", action="append", default=[], help="a folder or URL prefix that visitors may open; repeatable")
+    add("--no-browser", action="store_true", help="don't open a browser")
+    add("--public-url", metavar="URL", help="the address that people open it by, behind a proxy")
+    add("--no-token", action="store_true", help="ask for no token, because a proxy does the login")
+    add("--shared-uploads", metavar="DIR", help="where visitors may save an upload to share it")
+    return parser
+
+
+def _commands() -> tuple[argparse.ArgumentParser, dict[str, str]]:
+    root = argparse.ArgumentParser("tensorloupe")
+    parsers = root.add_subparsers(required=True)
+    purposes = {}
+
+    def command(
+        name: str, run: Callable[[argparse.Namespace], int], purpose: str, *shared: str
+    ) -> Callable[..., object]:
+        parser = parsers.add_parser(name, description=purpose, allow_abbrev=False)
+        parser.set_defaults(command=run)
+        purposes[name] = purpose
+        add = parser.add_argument
+        for path in ("a", "b") if name == "compare" else ("path",):
+            add(path, metavar=path.upper(), help="a file, a folder or a URL")
+        add("--json", action="store_true", help="print JSON")
+        if "match" in shared:
+            add("--match", metavar="REGEX", help="only tensors in whose name this is found")
+        if "step" in shared:
+            add("--step", type=int, metavar="N", help="only this step")
+            add("--mode", type=str.lower, choices=MODES, help="only this mode")
+            add("--worker", help="only this worker")
+        return add
+
+    add = command("stats", analyse.stats, "Print a row of statistics for each tensor and step.", "match", "step")
+    add("--per-channel", type=int, metavar="AXIS", help="a row for each index of this axis")
+
+    add = command("check", analyse.check, "Say what is wrong, with the likeliest cause first.")
+    add("--fail-on", choices=SEVERITIES, default="error", help="exit with 1 from this severity up (default error)")
+    add("--set", type=_assignment, action="append", default=[], metavar="NAME=VALUE", help="change a threshold")
+    add("--mute", action="append", default=[], metavar="RULE", help="leave out a rule; repeatable")
+
+    add = command("compare", analyse.compare, "Find where two runs part.", "match", "step")
+    for side in "ab":
+        add(f"--step-{side}", type=int, metavar="N", help=f"take this step of {side.upper()}")
+        add(f"--worker-{side}", metavar="WORKER", help=f"take this worker of {side.upper()}")
+    add("--rename", type=_assignment, action="append", default=[], metavar="REGEX=NEW", help="make A's names into B's")
+    add("--by-order", action="store_true", help="pair what is left by order and shape")
+    add("--rtol", type=float, help="relative tolerance (default: suited to the coarser dtype)")
+    add("--atol", type=float, help="absolute tolerance (default: rtol times the tensor's mean magnitude)")
+    add("--ignore-layout", action="store_true", help="count a transposed copy as equal")
+
+    add = command("score", analyse.score, "Print a prediction's metrics.", "step")
+    add("--task", choices=TASKS, help="(default: guessed)")
+    add("--target", metavar="NAME", help="(default: guessed)")
+    add("--prediction", metavar="NAME", help="(default: guessed)")
+    add("--classes", type=_positive, metavar="N", help="the number of classes")
+    add("--ignore", type=_label, default=255, metavar="N", help="the label to leave out (default 255), or none")
+
+    add = command("neighbours", analyse.neighbours, "List the nearest rows of an embedding.", "step")
+    add("--tensor", metavar="NAME", help="(default: guessed)")
+    add("--of", required=True, metavar="LABEL", help="a row's label, or without a vocabulary its index")
+    add("--vocab", metavar="FILE", help="the rows' labels (default: a file beside the tensor)")
+    add("-k", type=_positive, default=10, metavar="N", help="how many (default 10)")
+    add("--metric", choices=("cosine", "distance"), default="cosine")
+
+    add = command("export", export.export, "Write pictures, tables, arrays or a report.", "match", "step")
+    add("--out", required=True, metavar="DIR")
+    add("--format", choices=export.FORMATS, default="png", help="(default png, which is histograms)")
+    add("--overwrite", action="store_true", help="replace files that exist")
+    add("--bins", type=_positive, default=50, help="png: (default 50)")
+    add("--log", action="store_true", help="png: counts on a log scale")
+    add("--per-channel", type=int, metavar="AXIS", help="png, csv: one for each index of this axis")
+    add("--sample", type=int, default=0, metavar="N", help="grid: which of the batch (default 0)")
+    add("--dtype", choices=DTYPES, help="npy: convert to this type, rounding to the nearest")
+    add("--scale", type=_finite, default=1.0, help="npy: multiply by this before converting")
+    add("--clip", action="store_true", help="npy: saturate values that don't fit, rather than leave the tensor out")
+    add("--vocab", metavar="FILE", help="projector: the rows' labels")
+
+    add = command("index", export.index, "Compute a run's summaries ahead of time.")
+    add("--scheduler", metavar="ADDRESS", help="work on the Dask cluster with this scheduler")
+    return root, purposes

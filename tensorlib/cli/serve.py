@@ -1,0 +1,33 @@
+"""The command that starts the app."""
+
+import os
+from argparse import Namespace
+from urllib.parse import urlsplit
+
+from tensorlib import sources
+from tensorlib.hosting.policy import Policy
+from tensorlib.model import TensorlibError
+
+
+def serve(options: Namespace) -> int:
+    from tensorlib.ui.launch import launch
+
+    for path in [*options.paths, *options.root]:
+        local = sources.without_file_scheme(path)
+        if not (sources.is_url(local) or path in sources.DEMO_RUNS or sources.existing(local)):
+            raise TensorlibError(
+                f"{path} does not exist, and is no command. Check the path, or see tensorloupe --help."
+            )
+    settings = {
+        "ROOTS": ",".join(options.root),
+        "PUBLIC_URL": options.public_url,
+        "SHARED_UPLOADS": options.shared_uploads,
+    }
+    settings["NO_TOKEN"] = "1" if options.no_token else ""
+    os.environ.update({f"TENSORLOUPE_{key}": value for key, value in settings.items() if value})
+    policy = Policy.of(options.host or "127.0.0.1", options.paths, os.environ)
+    flags = {"server.address": options.host, "server.port": options.port}
+    flags["server.baseUrlPath"] = urlsplit(policy.public_url or "").path.strip("/")
+    flags["server.headless"] = "true" if options.no_browser or policy.hosted else ""
+    launch([f"--{key}={value}" for key, value in flags.items() if value], options.paths)
+    return 0

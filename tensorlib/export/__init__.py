@@ -1,0 +1,1 @@
+"""Writes pictures, tables, arrays and reports."""

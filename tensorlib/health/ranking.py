@@ -1,0 +1,75 @@
+"""Puts the likeliest cause first, and points each effect at it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tensorlib.model import Finding
+
+SEVERITIES = ("error", "warning", "note")
+
+_NO_GRADIENT = ("all-zero", "vanishing-gradient")
+_STARVED = {*_NO_GRADIENT, "update-ratio", "loss-stalled", "precision"}
+_BLOWN_UP = {"loss-diverged", "exploding-gradient", "update-ratio", "dead-units", "saturated", "outliers", "low-rank"}
+_BLOWN_UP |= {"duplicate-channels", "dead-channels", "overfit", *_STARVED}
+# What each rule's fault can bring about later on. At the same step, the rule listed first is taken for the cause.
+EFFECTS: dict[str, set[str]] = {
+    "non-finite": set(),
+    "input-scale": {"input-scale", *_BLOWN_UP},
+    "loss-diverged": {"non-finite", *_BLOWN_UP},
+    "exploding-gradient": {"non-finite", *_BLOWN_UP},
+    "dead-channels": {"dead-units", "all-zero", "low-rank"},
+    "saturated": {"saturated", *_STARVED},
+    "dead-units": {"dead-units", *_STARVED},
+    "all-zero": _STARVED,
+    "vanishing-gradient": _STARVED,
+    "update-ratio": _BLOWN_UP,
+    "frozen": {"loss-stalled"},
+    "overfit": set(),
+    "loss-stalled": set(),
+    "precision": set(),
+    "duplicate-channels": {"low-rank"},
+    "outliers": set(),
+    "low-rank": set(),
+}
+_PRIORITY = {rule: at for at, rule in enumerate(EFFECTS)}
+
+
+def ranked(findings: list[Finding], layer_of: Callable[[Finding], str]) -> list[Finding]:
+    # A weight is frozen from the last step at which it still moved, which is before its cause shows.
+    starved = {layer_of(finding) for finding in findings if finding.rule in _NO_GRADIENT}
+    in_time = sorted(findings, key=lambda f: (f.rule == "frozen" and layer_of(f) in starved, f.step or 0, _priority(f)))
+    families: list[list[Finding]] = []
+    first_of_rule: dict[str, list[Finding]] = {}
+    by_layer: dict[tuple[str, str], list[Finding]] = {}
+    for finding in in_time:
+        if finding.rule == "frozen":
+            causes = [by_layer.get((rule, layer_of(finding))) for rule in _NO_GRADIENT]
+        else:
+            causes = [family for rule, family in first_of_rule.items() if finding.rule in EFFECTS.get(rule, ())]
+            causes += [by_layer.get(("duplicate-channels", layer_of(finding)))] if finding.rule == "low-rank" else []
+        family = next(filter(None, causes), None)
+        if family is None or (finding.rule == "non-finite" and finding.severity == "note"):
+            families.append(family := [])
+        family.append(finding)
+        by_layer[finding.rule, layer_of(finding)] = family
+        if finding.severity != "note":
+            first_of_rule.setdefault(finding.rule, family)
+    families.sort(key=lambda family: (min(SEVERITIES.index(f.severity) for f in family), _priority(family[0])))
+    flat: list[Finding] = []
+    for cause, *effects in families:
+        at = len(flat)
+        effects.sort(key=lambda effect: SEVERITIES.index(effect.severity))
+        flat += [cause, *(replace(effect, cause=at) for effect in effects)]
+    return flat
+
+
+def _priority(finding: Finding) -> int:
+    return _PRIORITY.get(finding.rule, len(_PRIORITY))
+
+
+def folded(findings: list[Finding]) -> list[tuple[Finding, list[Finding]]]:
+    """Each cause with its effects, for display."""
+    effects: dict[int | None, list[Finding]] = {}
+    for finding in findings:
+        effects.setdefault(finding.cause, []).append(finding)
+    return [(finding, effects.get(at, [])) for at, finding in enumerate(findings) if finding.cause is None]

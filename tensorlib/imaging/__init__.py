@@ -1,0 +1,1 @@
+"""Turns values into pictures, for the pages and the exports alike."""

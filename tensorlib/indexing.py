@@ -1,0 +1,131 @@
+"""Fills the store ahead of time, here or on a Dask cluster."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from tensorlib import sources
+from tensorlib.health.layers import is_matrix
+from tensorlib.model import Progress, Role, Skipped, TensorlibError, TensorRef, no_progress, require
+from tensorlib.reduce import store, stored
+from tensorlib.run import Run, Tensor
+
+_BATCH_VALUES = 2**24
+_BATCH_TENSORS = 256
+
+
+@dataclass(frozen=True)
+class Indexed:
+    computed: int
+    already_there: int
+    skipped: list[Skipped]
+
+
+def index(run: Run, scheduler: str | None = None, progress: Progress = no_progress) -> Indexed:
+    tensors = [tensor for tensor in run.tensors() if tensor.has_values]
+    missing = [tensor for tensor in tensors if not _is_stored(tensor)]
+    try:
+        if scheduler:
+            failed = _on_cluster(run, missing, scheduler, progress)
+        else:
+            results = stored.for_each(
+                lambda t: [reduce(t, *args) for reduce, args in _reductions(t)] and None, missing, progress
+            )
+            failed = [result for result in results if isinstance(result, Skipped)]
+    finally:
+        store.current().flush()
+    if store.current().failure:
+        raise TensorlibError(
+            f"{store.current().path} can't be written: {store.current().failure}. Set TENSORLOUPE_CACHE to a folder that can."
+        )
+    return Indexed(len(missing) - len(failed), len(tensors) - len(missing), run.skipped + failed)
+
+
+def _reductions(tensor: Tensor) -> list[tuple[Callable[..., Any], tuple[int, ...]]]:
+    """What the first screens and the rules ask for."""
+    by_channel = tensor.role in (Role.WEIGHT, Role.ACTIVATION) and is_matrix(tensor)
+    return [(stored.summary, ()), *([(stored.channels, (tensor.channel_axis,))] if by_channel else [])]
+
+
+def _keys(tensor: Tensor) -> list[bytes | None]:
+    return [stored.key_for(reduce, tensor, *args) for reduce, args in _reductions(tensor)]
+
+
+def _is_stored(tensor: Tensor) -> bool:
+    return all(key and store.current().get(key) is not None for key in _keys(tensor))
+
+
+def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    batch: list[Tensor] = []
+    values = 0
+    for tensor in tensors:
+        batch.append(tensor)
+        values += tensor.data.size
+        if values >= _BATCH_VALUES or len(batch) >= min(_BATCH_TENSORS, len(tensors) / 16) or tensor is tensors[-1]:
+            yield batch
+            batch, values = [], 0
+
+
+def _on_cluster(run: Run, tensors: Sequence[Tensor], scheduler: str, progress: Progress) -> list[Skipped]:
+    distributed = require("distributed", "cluster", "Working on a cluster")
+    try:
+        client = distributed.Client(scheduler, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise TensorlibError(f"No Dask scheduler answers at {scheduler}: {error}. Check the address.") from error
+    location = os.path.realpath(run.location) if os.path.exists(run.location) else run.location  # noqa: PTH110
+    failed, done = [], 0
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=30)
+        except TimeoutError as error:
+            raise TensorlibError(f"The Dask scheduler at {scheduler} has no workers. Start one.") from error
+        batches = {
+            client.submit(
+                _reduce_there, location, run.version, store.key_of(), [t.ref for t in batch], retries=2
+            ): batch
+            for batch in _batches(tensors)
+        }
+        for future in distributed.as_completed(list(batches)):
+            batch = batches.pop(future)
+            try:
+                results = future.result()
+            except Exception as error:  # Whatever a worker raised, or its death.
+                results = [f"A worker failed on {location}: {error}"] * len(batch)
+            for tensor, result in zip(batch, results, strict=True):
+                if isinstance(result, str):
+                    failed.append(Skipped(f"{tensor.files[0].name}/{tensor.name}", result))
+                    continue
+                for key, content in zip(_keys(tensor), result, strict=True):
+                    if key:
+                        store.current().put(key, content)
+            done += len(batch)
+            progress(done, len(tensors))
+    return failed
+
+
+@lru_cache(maxsize=2)
+def _opened_there(location: str, version: str) -> Run:
+    return sources.open_location(location)
+
+
+def _reduce_there(location: str, version: str, code: bytes, refs: list[TensorRef]) -> list[list[bytes] | str]:
+    """Runs on a worker. Only summaries, or causes of failure, travel back."""
+    if code != store.key_of():
+        raise TensorlibError("It has another release of Tensorloupe. Install the same one everywhere.")
+    run = _opened_there(location, version)
+
+    def reduced(ref: TensorRef) -> list[bytes] | str:
+        try:
+            tensor = run.tensor(ref.name, ref.step, ref.mode, ref.worker)
+            if tensor.ref != ref:
+                return (
+                    f"A worker sees another {tensor.files[0].name} than this machine does. Use storage that both share."
+                )
+            return [stored.encoded(inspect.unwrap(reduce)(tensor, *args)) for reduce, args in _reductions(tensor)]
+        except TensorlibError as error:
+            return str(error)
+
+    return [reduced(ref) for ref in refs]

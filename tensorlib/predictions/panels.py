@@ -1,0 +1,180 @@
+"""Input, target and prediction as pictures, side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorlib.imaging import colours, pictures
+from tensorlib.imaging.colours import Scale
+from tensorlib.imaging.pictures import Normalisation
+from tensorlib.model import Array, TensorlibError
+from tensorlib.predictions import metrics, tasks, triplets
+from tensorlib.predictions.triplets import Triplet
+from tensorlib.reduce.passes import as_float, take
+from tensorlib.run import Run, Tensor
+from tensorlib.text import number
+
+TOP_CLASSES = 3
+
+
+@dataclass(frozen=True)
+class Look:
+    normalisation: Normalisation = Normalisation()  # noqa: RUF009 (it is frozen)
+    class_names: tuple[str, ...] = ()
+    palette: tuple[str, ...] = ()
+    ignore: int | None = metrics.IGNORE
+    opacity: float = 0.7
+    colour_map: str = "magma"
+    log_depth: bool = False
+    max_depth: float | None = None
+    most_side: int = 1024
+
+    @classmethod
+    def recorded(cls, run: Run) -> Look:
+        look = cls()
+        with suppress(TypeError, ValueError, KeyError):
+            mean, std = (tuple(map(float, run.settings[key])) for key in ("mean", "std"))
+            look = replace(look, normalisation=Normalisation(mean, std))
+        names = run.settings.get("classes")
+        return replace(look, class_names=tuple(map(str, names))) if isinstance(names, list) else look
+
+    def class_name(self, label: int) -> str:
+        return "NaN" if label < 0 else self.class_names[label] if label < len(self.class_names) else str(label)
+
+
+@dataclass(frozen=True, eq=False)
+class Card:
+    """One sample at one step."""
+
+    sample: int
+    step: int | None
+    panels: dict[str, Array]
+    caption: str = ""
+    top: Sequence[tuple[str, float | None]] = ()
+    right: bool | None = None
+
+
+def input_picture(tensor: Tensor | None, sample: int, how: Normalisation) -> Array | None:
+    """None for what isn't a batch of pictures."""
+    if (
+        tensor is None
+        or not tensor.has_values
+        or len(tensor.shape) not in (3, 4)
+        or sample >= tensor.shape[0]
+        or not tensor.data.size
+    ):
+        return None
+    return pictures.restored(tasks.pictures(take(tensor.data, 0, [sample]), how.channels_last)[0], how)
+
+
+class Batch:
+    """A triplet at one step, scored."""
+
+    def __init__(self, run: Run, triplet: Triplet, prediction: Tensor, look: Look) -> None:
+        self.task, self.look, self.step = triplet.task, look, prediction.step
+        self._input = triplets.beside(run, prediction, triplet.input)
+        self.answers = triplets.answers(triplet.task, prediction, triplets.beside(run, prediction, triplet.target))
+        self.size = len(self.answers.predicted)
+        if self._input and self._input.shape[:1] != (self.size,):
+            raise TensorlibError(
+                f"An input of shape {self._input.shape} and a prediction of shape {prediction.shape} don't hold the "
+                "same samples. Choose another input, or none."
+            )
+        self.scores = (
+            None if self.answers.wanted is None else metrics.score(self.task, self.answers, ignore=look.ignore)
+        )
+        self.depth_scale = self._depth_scale() if self.task == "depth" else None
+
+    def card(self, sample: int) -> Card:
+        given = input_picture(self._input, sample, self.look.normalisation)
+        panels = {} if given is None else {"input": given}
+        wanted = None if self.answers.wanted is None else self.answers.wanted[sample]
+        predicted = self.answers.predicted[sample]
+        if self.task != "classification":
+            draw = {"segmentation": self._segmentation, "depth": self._depth, "image": self._image}[self.task]
+            with np.errstate(all="ignore"):
+                panels |= draw(given, wanted, predicted)
+        panels = {title: pictures.fitted(pixels, self.look.most_side) for title, pixels in panels.items()}
+        if self.task == "classification":
+            caption = (
+                "" if wanted is None else f"target {self.look.class_name(int(wanted)) if wanted >= 0 else 'ignored'}"
+            )
+            right = None if wanted is None or wanted < 0 else bool(wanted == predicted)
+            return Card(sample, self.step, panels, caption, self._top(sample), right)
+        figures = self.scores.by_sample if self.scores else {}
+        return Card(
+            sample, self.step, panels, " · ".join(f"{key} {number(float(v[sample]), 3)}" for key, v in figures.items())
+        )
+
+    def classes_present(self) -> list[int]:
+        maps = [self.answers.predicted, *([] if self.answers.wanted is None else [self.answers.wanted])]
+        return sorted({label for labels in maps for label in np.unique(labels).tolist()})
+
+    def _top(self, sample: int) -> list[tuple[str, float | None]]:
+        predicted = int(self.answers.predicted[sample])
+        if self.answers.probabilities is None or predicted < 0:
+            return [(self.look.class_name(predicted), None)]
+        chances = np.nan_to_num(self.answers.probabilities[sample])
+        return [
+            (self.look.class_name(int(at)), float(chances[at]))
+            for at in np.argsort(-chances, kind="stable")[:TOP_CLASSES]
+        ]
+
+    def _segmentation(self, given: Array | None, wanted: Array | None, predicted: Array) -> dict[str, Array]:
+        look = self.look
+        if (
+            self.answers.wanted is not None
+            and look.ignore != metrics.IGNORE
+            and metrics.is_binary_mask(self.answers.wanted)
+        ):
+            wanted, predicted = (
+                None if labels is None else np.where(labels == metrics.IGNORE, 1, labels)
+                for labels in (wanted, predicted)
+            )
+        maps = {"target": wanted, "prediction": predicted}
+        panels = {
+            title: pictures.over(pictures.label_map(labels, look.ignore, look.palette), given, look.opacity)
+            for title, labels in maps.items()
+            if labels is not None
+        }
+        if wanted is not None:
+            wrong = np.where((wanted == look.ignore) | (wanted < 0), 2, wanted != predicted)
+            panels["errors"] = pictures.label_map(wrong, 2, ("#1b1b2f", colours.SERIES[1]))
+        return panels
+
+    def _depth_scale(self) -> Scale:
+        depths = self.answers.predicted if self.answers.wanted is None else self.answers.wanted
+        seen = Scale.of(depths, log=True)
+        high = self.look.max_depth or seen.high
+        return Scale(min(seen.low, high / 2), high, self.look.colour_map, self.look.log_depth)
+
+    def _depth(self, given: Array | None, wanted: Array | None, predicted: Array) -> dict[str, Array]:
+        scale = self.depth_scale or Scale(0, 1)
+        if wanted is None:
+            return {"prediction": pictures.with_holes(predicted, predicted <= 0, scale)}
+        holes = metrics.holes(wanted)
+        return {
+            "target": pictures.with_holes(wanted, holes, scale),
+            "prediction": scale.paint(predicted),
+            "error, ±50%": pictures.with_holes((predicted - wanted) / wanted, holes, Scale(-0.5, 0.5, "diverging")),
+        }
+
+    def _image(self, given: Array | None, wanted: Array | None, predicted: Array) -> dict[str, Array]:
+        how = self.look.normalisation
+        if wanted is None:
+            return {"prediction": pictures.restored(predicted, how)}
+        if not how.mean:  # One range for both, or a shift in brightness would be hidden.
+            span = Scale.of(as_float(wanted).astype(np.float64))
+            low, high = (0, 255) if wanted.dtype == np.uint8 else (span.low, span.high)
+            how = replace(how, mean=(min(-low / (high - low), 1),), std=(1 / (high - low),))
+        gap = np.abs(np.subtract(as_float(predicted), as_float(wanted), dtype=np.float64)).mean(2)
+        largest = Scale.of(gap).high
+        return {
+            "target": pictures.restored(wanted, how),
+            "prediction": pictures.restored(predicted, how),
+            f"difference, to {number(largest, 2)}": Scale(0, largest, "magma").paint(gap),
+        }

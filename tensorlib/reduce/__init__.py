@@ -1,0 +1,1 @@
+"""Reductions: exact figures over every value of a tensor, read in bounded pieces."""

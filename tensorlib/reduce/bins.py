@@ -1,0 +1,50 @@
+"""Where a histogram's edges go."""
+
+import math
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorlib.model import Array, TensorlibError
+
+MOST_BINS = 2**20
+_COMB_FREE = 16  # With this many whole numbers to a bin, one more or less doesn't show.
+_RAMP = np.arange(4097.0)
+
+
+class Plan(NamedTuple):
+    """Equal bins. Each holds its left edge, and the last its right edge too."""
+
+    low: float
+    high: float
+    step: float
+    bins: int
+
+    @property
+    def edges(self) -> Array:
+        ramp = _RAMP[: self.bins + 1] if self.bins < len(_RAMP) else np.arange(self.bins + 1.0)
+        edges = ramp * self.step + self.low
+        edges[-1] = self.high
+        return edges
+
+
+def checked(bins: int) -> int:
+    if not isinstance(bins, int | np.integer) or not 1 <= bins <= MOST_BINS:
+        raise TensorlibError(f"bins is {bins!r}. Give a whole number from 1 to {MOST_BINS:,}.")
+    return int(bins)
+
+
+def plan(low: float, high: float, bins: int, whole: bool = False, resolution: float = 0.0) -> Plan:
+    """Bins that cover low to high: fewer than asked where more would be narrower than floats can tell apart."""
+    resolution = 4 * max(resolution, math.ulp(max(abs(low), abs(high))))
+    if whole and high - low < _COMB_FREE * bins and resolution <= 1:
+        width = math.ceil((high - low + 1) / bins)
+        bins = math.ceil((high - low + 1) / width)
+        return Plan(low - 0.5, low - 0.5 + bins * width, width, bins)
+    if low == high:
+        margin = max(abs(low) * 2**-7 if low else 0.5, resolution)
+        low, high = max(low - margin, -sys.float_info.max), min(high + margin, sys.float_info.max)
+        return Plan(low, high, high - low, 1)
+    bins = max(int(min((high - low) / resolution, bins)), 1)
+    return Plan(low, high, (high - low) / bins, bins)

@@ -1,0 +1,191 @@
+"""The fused kernels. Each is serial and releases the GIL; `engine` spreads pieces over threads.
+
+Values come as (outer, channel, inner), in float32 or float64, and are worked through in blocks that stay in cache.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+
+from tensorlib.model import Array
+from tensorlib.reduce.state import (
+    ABOVE,
+    ABS_SUM,
+    BELOW,
+    BINS,
+    FINITE,
+    HIGH,
+    LOW,
+    MAX,
+    MEAN,
+    MIN,
+    NAN,
+    NEGINF,
+    POSINF,
+    SKETCH_SHIFT,
+    SQUARES,
+    STEP,
+    UNORDERED,
+    ZEROS,
+)  # fmt: skip
+
+BLOCK = 4096
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _kernel(**options: Any) -> Callable[[Function], Function]:
+    def compile_lazily(function: Function) -> Function:
+        try:
+            return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function))
+        except RuntimeError:  # Nowhere to keep the cache.
+            return cast(Function, numba.njit(nogil=True, error_model="numpy", **options)(function))
+
+    return compile_lazily
+
+
+@_kernel(fastmath=False)
+def _gap(value: Any, shift: Any) -> Any:
+    """Compiled apart, or reassociation could take the shift out of the sums that it is there to protect."""
+    return value - shift
+
+
+@_kernel(fastmath={"reassoc", "nsz"})
+def _sums(block: Array, shift: Any) -> tuple[float, float, float, float]:
+    total = squares = magnitude = zeros = 0.0
+    for i in range(block.size):
+        value = np.float64(block[i])
+        gap = _gap(value, shift)
+        total += gap
+        squares += gap * gap
+        magnitude += abs(value)
+        zeros += 1.0 if value == 0 else 0.0
+    return total, squares, magnitude, zeros
+
+
+@_kernel()
+def _extremes(bits: Array, found: Array) -> None:
+    """The least and greatest of finite floats. Their bits are compared, since integer comparisons vectorise."""
+    whole = bits.dtype.type
+    magnitude = whole(np.iinfo(bits.dtype).max)
+    low, high = magnitude, whole(-magnitude - 1)
+    for i in range(bits.size):
+        key = whole(bits[i] ^ magnitude) if bits[i] < 0 else bits[i]
+        low, high = min(low, key), max(high, key)
+    found[0] = low ^ magnitude if low < 0 else low
+    found[1] = high ^ magnitude if high < 0 else high
+
+
+@_kernel()
+def _keep_finite(block: Array, kept: Array, figures: Array) -> int:
+    count = 0
+    for value in block:
+        if np.isfinite(value):
+            kept[count] = value
+            count += 1
+        else:
+            figures[NAN if np.isnan(value) else POSINF if value > 0 else NEGINF] += 1
+    return count
+
+
+def scan(values: Array, state: Array, sketch: Array) -> None:
+    """Add the values to each channel's figures, and to the sketch unless that is empty."""
+    _scan(values, state, sketch, np.empty(2, np.int32 if values.itemsize == 4 else np.int64))
+
+
+@_kernel()
+def _scan(values: Array, state: Array, sketch: Array, extremes: Array) -> None:
+    outer, channels, inner = values.shape
+    kept = np.empty(BLOCK, values.dtype)
+    ends = extremes.view(values.dtype)
+    wide = np.empty(BLOCK, np.float64)
+    bits = wide.view(np.uint64)
+    for row in range(outer * channels):
+        figures = state[row % channels]
+        for start in range(0, inner, BLOCK):
+            block = values[row // channels, row % channels, start : start + BLOCK]
+            shift = np.float64(block[0])
+            total, squares, magnitude, zeros = _sums(block, shift)
+            if not np.isfinite(magnitude):
+                block = kept[: _keep_finite(block, kept, figures)]
+                if block.size == 0:
+                    continue
+                shift = np.float64(block[0])
+                total, squares, magnitude, zeros = _sums(block, shift)
+            _extremes(block.view(extremes.dtype), extremes)
+            share = block.size / (figures[FINITE] + block.size)
+            gap = shift + total / block.size - figures[MEAN]
+            figures[SQUARES] += max(squares - total * total / block.size, 0.0) + gap * gap * figures[FINITE] * share
+            figures[MEAN] += gap * share
+            figures[FINITE] += block.size
+            figures[ABS_SUM] += magnitude
+            figures[ZEROS] += zeros
+            figures[MIN] = min(figures[MIN], ends[0])
+            figures[MAX] = max(figures[MAX], ends[1])
+            if sketch.size:
+                for i in range(block.size):
+                    wide[i] = block[i]
+                for i in range(block.size):
+                    sketch[bits[i] >> np.uint64(SKETCH_SHIFT)] += 1
+
+
+@_kernel()
+def _locate(block: Array, plan: Array, found: Array) -> None:
+    """Each value's bin, or one more for the very top. Values outside the plan give nonsense."""
+    low, step = plan[LOW], plan[STEP]
+    scale = 1.0 / step
+    for i in range(block.size):
+        value = np.float64(block[i])
+        # The nearest edge, and then which side of it: so the counts agree with the edges to the last bit.
+        edge = np.rint((value - low) * scale)
+        found[i] = np.int32(edge) - np.int32(value < edge * step + low)
+
+
+@_kernel()
+def _mark_strays(block: Array, plan: Array, slots: int, found: Array) -> None:
+    low, high = plan[LOW], plan[HIGH]
+    for i in range(block.size):
+        value = block[i]
+        if not low <= value <= high:
+            found[i] = slots + (BELOW if value < low else ABOVE if value > high else UNORDERED)
+
+
+@_kernel()
+def count_bins(values: Array, plans: Array, counts: Array, strays: bool) -> None:
+    """Add the values to each channel's bins. Without `strays`, all must be finite and inside their plan."""
+    outer, channels, inner = values.shape
+    slots = counts.shape[1] + 1  # With one for the very top.
+    found = np.empty(BLOCK, np.uint32)
+    # Four tables, so that a run of equal values (a ReLU's zeros) doesn't wait on one counter.
+    tables = np.empty((4, slots), np.int32)
+    first, second, third, fourth = tables[0], tables[1], tables[2], tables[3]
+    for channel in range(channels):
+        tables[:] = 0
+        for row in range(outer):
+            for start in range(0, inner, BLOCK):
+                block = values[row, channel, start : start + BLOCK]
+                _locate(block, plans[channel], found)
+                if strays:
+                    _mark_strays(block, plans[channel], slots, found)
+                for i in range(block.size // 4):
+                    first[found[4 * i]] += 1
+                    second[found[4 * i + 1]] += 1
+                    third[found[4 * i + 2]] += 1
+                    fourth[found[4 * i + 3]] += 1
+                for i in range(block.size // 4 * 4, block.size):
+                    first[found[i]] += 1
+        top = int(plans[channel, BINS])
+        for slot in range(slots):
+            counts[channel, slot - (slot >= top)] += first[slot] + second[slot] + third[slot] + fourth[slot]
+
+
+@_kernel()
+def count_patterns(patterns: Array, counts: Array) -> None:
+    """Count each bit pattern of an 8- or 16-bit type, in two tables."""
+    even, odd = counts[0], counts[1]
+    for i in range(patterns.size // 2):
+        even[patterns[2 * i]] += 1
+        odd[patterns[2 * i + 1]] += 1
+    if patterns.size % 2:
+        even[patterns[patterns.size - 1]] += 1

@@ -1,0 +1,182 @@
+"""Passes over a tensor's values, in bounded pieces."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from tensorlib.model import Array, Data, Reader
+from tensorlib.reduce import state
+from tensorlib.reduce.engine import THREADS, kernels, parallel, read_only
+
+Result = TypeVar("Result")
+
+PIECE = 2**20  # Values.
+_KEPT_VALUES = 2**23  # Up to here, a second pass doesn't read the file again.
+_SHORT_ROW = 64  # Shorter runs of one channel are gathered first, or the kernels couldn't vectorise.
+_NO_SKETCH = np.zeros(0, np.int64)
+
+
+class Piece(NamedTuple):
+    start: int
+    shape: tuple[int, int, int]  # Outer, channel, inner.
+    first_channel: int
+
+    @property
+    def channels(self) -> slice:
+        return slice(self.first_channel, self.first_channel + self.shape[1])
+
+
+def as_float(values: Array) -> Array:
+    """In the narrower of float32 and float64 that holds the type. Complex values give their magnitudes."""
+    if values.dtype == np.float32 or values.dtype == np.float64:
+        return values
+    with np.errstate(all="ignore"):
+        if values.dtype.kind == "c":
+            return np.abs(values.astype(np.complex128, copy=False))
+        return values.astype(np.float32 if values.itemsize <= 2 else np.float64)
+
+
+def split(outer: int, channels: int, inner: int, most: int = PIECE) -> list[Piece]:
+    slab = channels * inner
+    if outer * slab == 0:
+        return []
+    if slab <= most:
+        rows = most // slab
+        return [Piece(at * slab, (min(rows, outer - at), channels, inner), 0) for at in range(0, outer, rows)]
+    width = max(most // inner, 1)
+    return [
+        Piece(row * slab + channel * inner + at, (1, min(width, channels - channel), min(most, inner - at)), channel)
+        for row in range(outer)
+        for channel in range(0, channels, width)
+        for at in range(0, inner, most)
+    ]
+
+
+@contextmanager
+def over(data: Data, axis: int | None = None) -> Iterator[Passes]:
+    """Open a tensor for passes by channel along an axis, or as one channel."""
+    stored, axes = data.as_stored()
+    sizes = (1, 1, stored.size)
+    if axis is not None:
+        at = axes[axis]
+        sizes = (math.prod(stored.shape[:at]), stored.shape[at], math.prod(stored.shape[at + 1 :]))
+    with stored.open() as reader:
+        yield Passes(reader, sizes, slow=any(file.slow for file in data.files))
+
+
+class Passes:
+    def __init__(self, reader: Reader, sizes: tuple[int, int, int], slow: bool) -> None:
+        self._reader, self._size, self.channels = reader, math.prod(sizes), sizes[1]
+        self.convert: Callable[[Array], Array] = as_float
+        self._threads = 1 if slow else THREADS
+        self._pieces = split(*sizes, most=PIECE * (4 if slow else 1))
+        self._kept: dict[int, Array] | None = {} if self._size <= _KEPT_VALUES else None
+
+    def each(self, work: Callable[[Piece, Array], Result]) -> list[Result]:
+        """`work` of each piece and its values as stored."""
+        if len(self._pieces) == 1:
+            return [work(self._pieces[0], self._read(self._pieces[0]))]
+        return parallel(lambda piece: work(piece, self._read(piece)), self._pieces, threads=self._threads)
+
+    def scan(self, sketch: bool = False) -> tuple[Array, Array]:
+        """Each channel's running figures, and the sketch of all values if asked for."""
+        kernel = kernels.get(self._size).scan
+        sketches = _PerThread((state.SKETCH_SIZE if sketch else 0,))
+
+        def scanned(piece: Piece, values: Array) -> Array:
+            figures = state.empty(piece.shape[1])
+            kernel(self._floats(values), figures, sketches.mine() if sketch else _NO_SKETCH)
+            return figures
+
+        parts = self.each(scanned)
+        if len(parts) == 1:
+            return parts[0], sketches.total()
+        total = state.empty(self.channels)
+        for piece, figures in zip(self._pieces, parts, strict=True):  # In order, so threads don't change the result.
+            state.merge(total[piece.channels], figures)
+        return total, sketches.total()
+
+    def count_bins(self, plans: Array, bins: int, strays: bool = True) -> Array:
+        """Each channel's counts, then those below, above and NaN. It is faster to promise that there are none such."""
+        kernel = kernels.get(self._size).count_bins
+        counts = _PerThread((self.channels, bins + 3))
+        self.each(
+            lambda piece, values: kernel(
+                self._floats(values), plans[piece.channels], counts.mine()[piece.channels], strays
+            )
+        )
+        return counts.total()
+
+    def count_patterns(self, item_size: int) -> Array:
+        kernel = kernels.get(self._size).count_patterns
+        counts = _PerThread((2, 256**item_size))
+        self.each(lambda _, values: kernel(read_only(values.reshape(-1).view(f"u{item_size}")), counts.mine()))
+        return np.asarray(counts.total().sum(0))
+
+    def _read(self, piece: Piece) -> Array:
+        values = self._kept.get(piece.start) if self._kept else None
+        if values is None:
+            values = self._reader(piece.start, piece.start + math.prod(piece.shape)).reshape(piece.shape)
+            if self._kept is not None:
+                self._kept[piece.start] = values
+        return values
+
+    def _floats(self, values: Array) -> Array:
+        outer, channels, inner = values.shape
+        if inner < _SHORT_ROW and outer > 1:
+            values = _gathered(values).reshape(1, channels, -1)
+        values = self.convert(values)
+        return read_only(values if values.flags.aligned and values.flags.c_contiguous else values.copy())
+
+
+def _gathered(values: Array) -> Array:
+    """Channels first. In bands, since one pass down a power-of-two stride would evict its own cache lines."""
+    gathered = np.empty((values.shape[1], values.shape[0], values.shape[2]), values.dtype)
+    band = max(2**14 // (values.shape[1] * values.shape[2]), 16)
+    for at in range(0, len(values), band):
+        gathered[:, at : at + band] = values[at : at + band].transpose(1, 0, 2)
+    return gathered
+
+
+class _PerThread:
+    """Counters that each thread has its own copy of."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+        self._copies: dict[int, Array] = {}
+
+    def mine(self) -> Array:
+        thread = threading.get_ident()
+        if thread not in self._copies:
+            self._copies[thread] = np.zeros(self._shape, np.int64)
+        return self._copies[thread]
+
+    def total(self) -> Array:
+        first, *others = list(self._copies.values()) or [self.mine()]
+        for other in others:
+            first += other
+        return first
+
+
+def take(data: Data, axis: int, indices: Sequence[int]) -> Array:
+    """np.take, without holding the rest of the tensor."""
+    stored, axes = data.as_stored()
+    at = axes[axis]
+    outer, channels, inner = math.prod(stored.shape[:at]), stored.shape[at], math.prod(stored.shape[at + 1 :])
+    wanted = np.asarray(indices, np.intp)
+    with stored.open() as reader:
+        taken = np.empty((outer, len(wanted), inner), reader(0, 0).dtype)
+        for piece in split(outer, channels, inner):
+            inside = np.flatnonzero((wanted >= piece.channels.start) & (wanted < piece.channels.stop))
+            if inside.size:
+                values = reader(piece.start, piece.start + math.prod(piece.shape)).reshape(piece.shape)
+                row, column = piece.start // (channels * inner), piece.start % inner
+                rows, columns = slice(row, row + piece.shape[0]), slice(column, column + piece.shape[2])
+                taken[rows, inside, columns] = values[:, wanted[inside] - piece.first_channel]
+    return taken.reshape((*stored.shape[:at], len(wanted), *stored.shape[at + 1 :])).transpose(axes)

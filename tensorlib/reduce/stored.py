@@ -1,0 +1,98 @@
+"""The reductions of a run's tensors, each computed once and then kept in the store."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from tensorlib.model import Data, Progress, Skipped, Summary, TensorlibError, no_progress
+from tensorlib.reduce import distribution, store, summaries
+from tensorlib.reduce.distribution import Bars, Range
+from tensorlib.reduce.engine import THREADS, parallel
+from tensorlib.reduce.passes import take
+from tensorlib.reduce.summaries import Channels
+from tensorlib.run import Tensor
+from tensorlib.sources.arrays import Held
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+BINS = 256
+_SMALL = 2**16  # Values; under this a tensor's time goes to Python, and threads only fight over the GIL.
+
+
+def stored(result: type[Result]) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+    """Keep the dataclass that a function makes of tensors and plain values."""
+
+    def decorate(compute: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        @wraps(compute)
+        def remembered(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+            key = key_for(compute, *args, *kwargs.values(), *kwargs)
+            if key is None:
+                return compute(*args, **kwargs)
+            with store.alone_with(key):
+                if (content := store.current().get(key)) is not None:
+                    return result(**store.decode(content))
+                value = compute(*args, **kwargs)
+                store.current().put(key, encoded(value))
+                return value
+
+        return remembered
+
+    return decorate
+
+
+def key_for(compute: Callable[..., Any], *args: object) -> bytes | None:
+    """None where the result may not be kept: uploads, arrays in memory, and files that were only just written."""
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    if not all(tensor.has_values and all(file.durable for file in tensor.files) for tensor in tensors):
+        return None
+    return store.key_of(compute.__qualname__, *[arg.ref if isinstance(arg, Tensor) else arg for arg in args])
+
+
+def encoded(value: Any) -> bytes:
+    return store.encode({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+
+
+@stored(Summary)
+def summary(tensor: Tensor) -> Summary:
+    content = tensor.entry.content
+    return summaries.of_data(content, BINS, sketch=True) if isinstance(content, Data) else summaries.of_saved(content)
+
+
+@stored(Summary)
+def channel_summary(tensor: Tensor, axis: int, channel: int) -> Summary:
+    return summaries.of_data(Held(take(tensor.data, axis, [channel])), BINS, sketch=True)
+
+
+@stored(Channels)
+def channels(tensor: Tensor, axis: int) -> Channels:
+    return summaries.channel_figures(tensor.data, axis)
+
+
+@stored(Bars)
+def bars(tensor: Tensor, span: Range, bins: int, magnitudes: bool = False) -> Bars:
+    """Exact where the file has the values."""
+    if not tensor.has_values:
+        return distribution.Distribution(summary(tensor)).bars(span, bins, magnitudes)
+    return distribution.exact_bars(tensor.data, span, bins, magnitudes=magnitudes)
+
+
+@stored(Bars)
+def channel_bars(tensor: Tensor, axis: int, span: Range, bins: int, magnitudes: bool = False) -> Bars:
+    return distribution.exact_bars(tensor.data, span, bins, axis, magnitudes)
+
+
+def for_each(
+    reduce: Callable[[Tensor], Result], tensors: Sequence[Tensor], progress: Progress = no_progress
+) -> list[Result | Skipped]:
+    """A reduction of each tensor. One that can't be read gives its cause in place of a result."""
+
+    def attempt(tensor: Tensor) -> Result | Skipped:
+        try:
+            return reduce(tensor)
+        except TensorlibError as error:
+            return Skipped(f"{tensor.files[0].name}/{tensor.name}", str(error))
+
+    worth_threads = any(t.has_values and (t.data.size > _SMALL or t.files[0].slow) for t in tensors[:1000])
+    return parallel(attempt, tensors, progress, THREADS if worth_threads else 1)

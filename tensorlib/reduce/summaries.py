@@ -1,0 +1,251 @@
+"""Exact summaries of a whole tensor, or of each of its channels."""
+
+from __future__ import annotations
+
+import math
+import sys
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensorlib.model import Array, Data, Saved, Summary, TensorlibError, is_whole, numpy_dtype
+from tensorlib.reduce import bins as binning
+from tensorlib.reduce import passes
+from tensorlib.reduce import state as s
+from tensorlib.sources.arrays import Held, item_size
+from tensorlib.sources.memory import as_array
+
+_PATTERNS_FROM = 2**17  # Values; below this, clearing and reading a table of patterns costs more than it saves.
+_EXACT_WHOLE = 2**53
+_SQUARES_FIT = (1e-140, 1e140)
+
+
+def summarize(array: Any, bins: int = 256) -> Summary:
+    """Counts, min, max, mean, std and a histogram of every value. Takes a torch tensor too."""
+    return of_data(Held(as_array(array)), binning.checked(bins))
+
+
+def summarize_channels(array: Any, axis: int, bins: int = 256) -> list[Summary]:
+    """One summary for each index of an axis."""
+    return of_channels(Held(as_array(array)), axis, binning.checked(bins))
+
+
+def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:
+    whole = is_whole(data.dtype)
+    with passes.over(data) as values:
+        if data.size >= _PATTERNS_FROM and item_size(data.dtype) <= 2:
+            return _of_patterns(values.count_patterns(item_size(data.dtype)), data.dtype, bins)
+        state, table = values.scan(sketch)
+        figures = state[0].tolist()
+        if _is_extreme(figures, whole):
+            summary = _of_huge_integers(values, figures, bins) if whole else _rescaled(values, figures, bins)
+        else:
+            plan = _plan(figures, bins, whole)
+            counts = values.count_bins(np.array([plan], float), bins, strays=figures[s.FINITE] < data.size)
+            summary = _summary(figures, whole, plan, counts[0])
+    if not sketch:
+        return summary
+    keys = (table != 0).nonzero()[0]
+    return replace(summary, sketch_keys=keys.astype(np.uint16), sketch_counts=table[keys])
+
+
+def of_channels(data: Data, axis: int, bins: int) -> list[Summary]:
+    axis, whole = checked_axis(data, axis), is_whole(data.dtype)
+    with passes.over(data, axis) as values:
+        rows = values.scan()[0].tolist()
+        extreme = [_is_extreme(figures, whole) for figures in rows]
+        plans = [
+            _NO_BINS if apart else _plan(figures, bins, whole) for figures, apart in zip(rows, extreme, strict=True)
+        ]
+        strays = any(extreme) or sum(figures[s.FINITE] for figures in rows) < data.size
+        counts = values.count_bins(np.array(plans, float).reshape(-1, 4), bins, strays)
+    return [
+        summarize(passes.take(data, axis, [i]), bins) if extreme[i] else _summary(rows[i], whole, plans[i], counts[i])
+        for i in range(len(rows))
+    ]
+
+
+def checked_axis(data: Data, axis: int) -> int:
+    rank = len(data.shape)
+    if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
+        choice = f"Choose from {-rank} to {rank - 1}." if rank else "A scalar has no axes."
+        raise TensorlibError(f"There is no axis {axis!r} in a tensor of shape {data.shape}. {choice}")
+    return int(axis) % rank
+
+
+def of_saved(saved: Saved) -> Summary:
+    """As much of a summary as the figures in a file allow."""
+    figures = saved.figures
+    finite = {key: value for key, value in figures.items() if math.isfinite(value)}
+    broken = [
+        value
+        for key, value in figures.items()
+        if key not in finite and key.endswith(("min", "max", "mean", "l1", "sum"))
+    ]
+    count = int(finite.get("count", math.prod(saved.shape) if saved.shape is not None else 0))
+    mean_abs = finite["l1"] / count if count and "l1" in finite else None
+    return Summary(
+        count=count,
+        nan=int(finite.get("nan", any(map(math.isnan, broken)))),
+        posinf=int(finite.get("posinf", math.inf in broken)),
+        neginf=int(finite.get("neginf", -math.inf in broken)),
+        zeros=int(finite.get("zeros", 0)),
+        min=finite.get("min"),
+        max=finite.get("max"),
+        mean=finite.get("mean"),
+        std=finite.get("std", math.sqrt(abs(finite["variance"])) if "variance" in finite else None),
+        counts=np.array(saved.counts, np.int64),
+        edges=np.array(saved.edges),
+        mean_abs=finite.get("abs_mean", mean_abs),
+        norm=finite.get("l2", finite.get("abs_l2")),
+        counted="nan" in finite,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Channels:
+    """Each channel's figures, as arrays. Where a channel has no finite value, its figures are NaN."""
+
+    each: int  # Values in a channel.
+    non_finite: Array
+    zeros: Array
+    min: Array
+    max: Array
+    mean: Array
+    std: Array
+
+    @property
+    def max_abs(self) -> Array:
+        return np.asarray(np.maximum(np.abs(self.min), np.abs(self.max)))
+
+    @property
+    def rms(self) -> Array:
+        return np.asarray(np.hypot(self.mean, self.std))
+
+    @property
+    def sparsity(self) -> Array:
+        return self.zeros / max(self.each, 1)
+
+
+def channel_figures(data: Data, axis: int) -> Channels:
+    axis = checked_axis(data, axis)
+    with passes.over(data, axis) as values:
+        state = values.scan()[0]
+    with np.errstate(all="ignore"):
+        figures = np.stack([*state.T[[s.MIN, s.MAX, s.MEAN]], np.sqrt(state[:, s.SQUARES] / state[:, s.FINITE])])
+    figures[:, state[:, s.FINITE] == 0] = np.nan
+    for channel in np.flatnonzero((state[:, s.FINITE] > 0) & ~np.isfinite(figures).all(0)):
+        careful = summarize(passes.take(data, axis, [int(channel)]), 1)
+        figures[2:, channel] = careful.mean, careful.std
+    counts = state[:, s.NAN :].sum(1).astype(np.int64), state[:, s.ZEROS].astype(np.int64)
+    return Channels(data.size // max(len(state), 1), *counts, *figures)
+
+
+_NO_BINS = binning.Plan(0, 1, 1, 1)
+
+
+def _plan(figures: list[float], bins: int, whole: bool) -> binning.Plan:
+    return binning.plan(figures[s.MIN], figures[s.MAX], bins, whole) if figures[s.FINITE] else _NO_BINS
+
+
+def _is_extreme(figures: list[float], whole: bool) -> bool:
+    largest = max(-figures[s.MIN], figures[s.MAX])
+    return largest >= _EXACT_WHOLE if whole else largest > 0 and not _SQUARES_FIT[0] < largest < _SQUARES_FIT[1]
+
+
+def _summary(figures: list[float], whole: bool, plan: binning.Plan, counts: Array) -> Summary:
+    finite, mean, squares, abs_sum, low, high, *tallies = figures
+    zeros, nan, posinf, neginf = map(int, tallies)
+    count = int(finite) + nan + posinf + neginf
+    if not finite:
+        return Summary(
+            count, nan, posinf, neginf, 0, None, None, None, None, counts[:1] * 0, _NO_BINS.edges, whole=whole
+        )
+    mean, std = min(max(mean, low), high), math.sqrt(squares / finite) if low < high else 0.0
+    low, high = (int(low), int(high)) if whole else (low, high)
+    norm = math.hypot(mean, std) * math.sqrt(finite)
+    return Summary(
+        count,
+        nan,
+        posinf,
+        neginf,
+        zeros,
+        low,
+        high,
+        mean,
+        std,
+        counts[: plan.bins],
+        plan.edges,
+        abs_sum / finite,
+        norm,
+        whole,
+    )
+
+
+def _of_patterns(table: Array, dtype: str, bins: int) -> Summary:
+    """A narrow type has few possible values, and everything follows from how often each occurs."""
+    patterns = np.flatnonzero(table)
+    with np.errstate(invalid="ignore"):
+        values = patterns.astype(f"u{item_size(dtype)}").view(numpy_dtype(dtype)).astype(np.float64)
+    weights = table[patterns]
+    figures = s.empty(1)[0].tolist()
+    figures[s.ZEROS :] = [
+        weights[hits].sum() for hits in (values == 0, np.isnan(values), values == np.inf, values == -np.inf)
+    ]
+    values, weights = values[np.isfinite(values)], weights[np.isfinite(values)]
+    if values.size:
+        finite = int(weights.sum())
+        mean = math.fsum(values * weights) / finite
+        spread, magnitude = float(np.sum((values - mean) ** 2 * weights)), float(np.sum(np.abs(values) * weights))
+        figures[: s.ZEROS] = finite, mean, spread, magnitude, float(values.min()), float(values.max())
+    plan = _plan(figures, bins, is_whole(dtype))
+    slots = np.minimum(np.searchsorted(plan.edges, values, side="right") - 1, plan.bins - 1)
+    summary = _summary(figures, is_whole(dtype), plan, np.bincount(slots, weights, plan.bins).astype(np.int64))
+    keys, groups = np.unique((values.view(np.uint64) >> s.SKETCH_SHIFT).astype(np.uint16), return_inverse=True)
+    return replace(summary, sketch_keys=keys, sketch_counts=np.bincount(groups, weights).astype(np.int64))
+
+
+def _rescaled(values: passes.Passes, rough: list[float], bins: int) -> Summary:
+    """For float64 whose squares overflow or vanish: work on the values times a power of two, which is exact."""
+    largest = max(-rough[s.MIN], rough[s.MAX])
+    exponent = math.frexp(largest)[1]
+    values.convert = lambda piece: np.ldexp(passes.as_float(piece), -exponent)
+    figures = values.scan()[0][0].tolist()
+    plan = binning.plan(figures[s.MIN], figures[s.MAX], bins, resolution=math.ldexp(math.ulp(largest), -exponent))
+    scaled = _summary(figures, False, plan, values.count_bins(np.array([plan], float), bins)[0])
+
+    def restored(value: Any) -> Any:
+        with np.errstate(over="ignore"):
+            return np.clip(np.ldexp(value, exponent), -sys.float_info.max, sys.float_info.max)
+
+    moments: dict[str, Any] = {
+        key: float(restored(getattr(scaled, key))) for key in ("mean", "std", "mean_abs", "norm")
+    }
+    return replace(
+        scaled, zeros=int(rough[s.ZEROS]), min=rough[s.MIN], max=rough[s.MAX], edges=restored(scaled.edges), **moments
+    )
+
+
+def _of_huge_integers(values: passes.Passes, rough: list[float], bins: int) -> Summary:
+    """For integers that float64 rounds: work on their distances from the least."""
+    extremes = values.each(lambda _, piece: (int(piece.min()), int(piece.max())))
+    low, high = min(low for low, _ in extremes), max(high for _, high in extremes)
+    values.convert = lambda piece: (piece.view(np.uint64) - np.uint64(low % 2**64)).astype(np.float64)
+    figures = values.scan()[0][0].tolist()
+    plan = binning.plan(0, float(high - low), bins, resolution=math.ulp(max(-low, high)))
+    shifted = _summary(figures, True, plan, values.count_bins(np.array([plan], float), bins)[0])
+    edges = shifted.edges + float(low)
+    edges[-1] = max(edges[-1], float(high), np.nextafter(edges[-2], np.inf))
+    mean, finite = low + figures[s.MEAN], figures[s.FINITE]
+    norm = math.hypot(mean, shifted.std or 0) * math.sqrt(finite)
+    return replace(
+        shifted,
+        zeros=int(rough[s.ZEROS]),
+        min=low,
+        max=high,
+        mean=mean,
+        edges=edges,
+        mean_abs=rough[s.ABS_SUM] / finite,
+        norm=norm,
+    )

@@ -1,0 +1,122 @@
+"""Files of labels: vocabularies, TSV metadata and class names."""
+
+import codecs
+import json
+import posixpath
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorlib.model import SourceError
+from tensorlib.run import Run, Tensor
+from tensorlib.sources import limits
+from tensorlib.sources.blobs import LocalBlob
+
+MOST_BYTES = limits.HEADER_BYTES
+_FILE = re.compile(r"(vocab|token|metadata|labels?|class|words|dict)[^/]*\.(txt|tsv|json)$|\.vocab$", re.IGNORECASE)
+_NOT_LABELS = re.compile(r"_config\.json$|special_tokens|added_tokens|metadata\.json$")
+_COUNTED = re.compile(r"(.+)[ \t](-?[0-9][0-9.,e+-]*)", re.DOTALL)
+_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+@dataclass(frozen=True)
+class Labels:
+    file: str
+    names: list[str]
+    columns: dict[str, list[str]] = field(default_factory=dict)  # Further facts about each row.
+
+
+def beside(run: Run, tensor: Tensor | None = None) -> list[str]:
+    """The run's files that look like labels, with those named for or nearest to a tensor first."""
+    found = [path for path in run.files.beside() if _FILE.search(path) and not _NOT_LABELS.search(path)]
+    near = posixpath.dirname(tensor.files[0].name) if tensor else ""
+    found.sort(
+        key=lambda path: (not near.endswith(posixpath.dirname(path)), "vocab" not in path.lower(), -path.count("/"))
+    )
+    return list(dict.fromkeys([tensor.entry.labels, *found] if tensor and tensor.entry.labels else found))
+
+
+def of_run(run: Run, path: str, rows: int | None = None) -> Labels:
+    return parse(path, run.files.contents(path, MOST_BYTES), rows)
+
+
+def of_path(path: str, rows: int | None = None) -> Labels:
+    blob = LocalBlob(path, path)
+    limits.check(path, "bytes in a file of labels", blob.size, MOST_BYTES)
+    return parse(path, blob.read(0, blob.size), rows)
+
+
+def parse(file: str, content: bytes, rows: int | None = None) -> Labels:
+    """`rows` is how many items there are to label, where that is known."""
+    encoding = next((name for mark, name in _BOMS.items() if content.startswith(mark)), "utf-8-sig")
+    try:
+        text = content.decode(encoding)
+        if "\0" in text[:4096] and text.count("\0") > len(text) / 4:
+            raise UnicodeDecodeError(encoding, content, 0, 1, "")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise SourceError(f"{file} isn't UTF-8 text, at line {line}. Save it as UTF-8.") from None
+    labels = _from_json(file, text) if file.lower().endswith(".json") else _from_lines(file, text, rows)
+    if not labels.names:
+        raise SourceError(f"{file} holds no labels. Give a file with one on each line.")
+    return labels
+
+
+def _from_lines(file: str, text: str, rows: int | None) -> Labels:
+    # Only at newlines: U+2028, a form feed or a lone carriage return can be a token.
+    lines = text.split("\r\n" if text.count("\r\n") == text.count("\n") > 0 else "\n" if "\n" in text else "\r")
+    lines = [line.removesuffix("\r") or line for line in lines]
+    if not lines[-1]:
+        lines.pop()
+    while lines and lines[-1] in ("", "\r") and (rows is None or len(lines) != rows):
+        lines.pop()
+    counted = [found for line in lines if (found := _COUNTED.fullmatch(line)) and line.count("\t") <= 1]
+    # "class 0", "class 1"… are names, not one token with many counts.
+    if len(counted) == len(lines) and len({found[1] for found in counted}) > len(lines) / 2:
+        return Labels(file, [found[1] for found in counted], {"count": [found[2] for found in counted]})
+    if sum("\t" in line.strip("\t") or line.count("\t") > 1 for line in lines[:2]) < 1 or len(lines) < 2:
+        return Labels(file, lines)
+    header, *table = (line.split("\t") for line in lines)
+    if len(lines) == rows:  # Nothing to spare for a header.
+        header, table = [f"column {at + 1}" for at in range(len(header))], [header, *table]
+    if uneven := next((at for at, row in enumerate(table) if len(row) > len(header)), None):
+        raise SourceError(
+            f"{file} has more columns in row {uneven + 1} than in its header. Remove tabs from its values."
+        )
+    columns = {
+        name or f"column {at + 1}": [row[at] if at < len(row) else "" for row in table]
+        for at, name in enumerate(header)
+    }
+    named = next(
+        (key for key in columns if key.strip().lower() in ("token", "word", "label", "name", "text")),
+        next(iter(columns)),
+    )
+    return Labels(file, columns.pop(named), columns)
+
+
+def _from_json(file: str, text: str) -> Labels:
+    try:
+        value = json.loads(text)
+        return Labels(file, _by_index(value))
+    except (ValueError, TypeError, KeyError, AttributeError, IndexError, RecursionError) as error:
+        raise SourceError(
+            f"{file} isn't a list of labels, or a mapping between labels and their indices ({error}). Give one of those."
+        ) from None
+
+
+def _by_index(value: Any) -> list[str]:
+    if isinstance(value, dict) and isinstance(value.get("model"), dict):  # A whole tokenizer.
+        added = {token["id"]: token["content"] for token in value.get("added_tokens", [])}
+        return _filled(dict(enumerate(_by_index(value["model"]["vocab"]))) | added)
+    if isinstance(value, list):
+        return [str(item[0] if isinstance(item, list) else item) for item in value]
+    value = value.get("id2label") if isinstance(value.get("id2label"), dict) else value
+    if all(type(index) is int for index in value.values()):
+        return _filled({index: token for token, index in value.items()})
+    return _filled({int(index): str(name[-1] if isinstance(name, list) else name) for index, name in value.items()})
+
+
+def _filled(names: dict[int, str]) -> list[str]:
+    if names and not 0 <= min(names) <= max(names) < 2 * len(names) + 10_000:
+        raise ValueError(f"its indices run from {min(names)} to {max(names)}")
+    return [names.get(index, f"<unnamed {index}>") for index in range(max(names, default=-1) + 1)]

@@ -1,0 +1,1 @@
+"""Everything that uses Streamlit, apart from the pages."""

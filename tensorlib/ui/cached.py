@@ -1,0 +1,84 @@
+"""Reductions for the pages: cached by reference and change stamp, and computed off the script's thread."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import streamlit as st
+
+from tensorlib import jobs
+from tensorlib.model import Data, Progress
+from tensorlib.run import Run, Tensor
+
+Result = TypeVar("Result")
+
+PROGRESS = object()  # As an argument, stands for the job's progress callback.
+
+
+class _NotThereError(Exception):
+    pass
+
+
+@st.cache_data(max_size="256MB", ttl=3600, show_spinner=False)
+def _remembered(key: str, _found: list[Any]) -> Any:
+    """Holds what it is given, once. The work itself is done outside, where it can show progress and be dropped."""
+    if not _found:
+        raise _NotThereError
+    return _found[0]
+
+
+def _address(value: Any) -> object:
+    if isinstance(value, Tensor):
+        return value.ref, value.role, value.chosen_layout
+    if isinstance(value, Run):
+        return value.version
+    if isinstance(value, np.ndarray | Data):
+        raise TypeError("Values can't be a cache key: pass the Tensor.")
+    if isinstance(value, list | tuple):
+        return [_address(item) for item in value]
+    if isinstance(value, Mapping):
+        return [(key, _address(item)) for key, item in value.items()]
+    if dataclasses.is_dataclass(value):
+        return [_address(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return f"{value.__module__}.{value.__qualname__}" if callable(value) else value
+
+
+def _key(compute: Callable[..., Any], args: tuple[Any, ...]) -> str:
+    return hashlib.blake2b(repr(_address([compute, *args])).encode(), digest_size=16).hexdigest()
+
+
+def peek(compute: Callable[..., Result], *args: Any) -> Result | None:
+    try:
+        return cast(Result, _remembered(_key(compute, args), []))
+    except _NotThereError:
+        return None
+
+
+def get(
+    compute: Callable[..., Result], *args: Any, doing: str = "Reading", stage: tuple[float, float] = (0, 1)
+) -> Result:
+    """`compute(*args)`, for a function that depends on its arguments alone. `stage` is its part of a longer bar."""
+    key = _key(compute, args)
+    try:
+        return cast(Result, _remembered(key, []))
+    except _NotThereError:
+        result = waiting(
+            key, lambda report: compute(*(report if arg is PROGRESS else arg for arg in args)), doing, stage
+        )
+        _remembered(key, [result])
+        return result
+
+
+def waiting(key: str, work: Callable[[Progress], Result], doing: str, stage: tuple[float, float] = (0, 1)) -> Result:
+    status, shown = st.session_state["status"], []
+
+    def show(share: float) -> None:  # Drawing is also where Streamlit stops a script that is out of date.
+        shown.append(status.progress(stage[0] + share * (stage[1] - stage[0]), f"{doing}…"))
+
+    try:
+        return cast(Result, jobs.wait_for(key, work, show))
+    finally:
+        if shown and stage[1] == 1:
+            status.empty()
