@@ -33,7 +33,7 @@ def draw_scene(rng):
     """One shape before a floor that recedes. Gives the picture, its caption and the three targets."""
     y, x = np.mgrid[:SIZE, :SIZE]
     kind, colour = rng.integers(1, len(CLASSES)), rng.integers(len(COLOURS))
-    radius = rng.uniform(4.5, 8)
+    radius = rng.uniform(3, 8)
     cx, cy = rng.uniform(radius, SIZE - radius, 2)
     dx, dy = (x - cx) / radius, (y - cy) / radius
     reach = np.hypot(dx, dy)
@@ -46,7 +46,7 @@ def draw_scene(rng):
     inside = shapes[kind - 1]
     picture = np.linspace(0.55, 0.25, SIZE)[:, None, None] * rng.uniform(0.8, 1.2, 3) + np.zeros((SIZE, SIZE, 3))
     picture[inside] = list(COLOURS.values())[colour]
-    picture = np.clip(picture + rng.normal(0, 0.03, picture.shape), 0, 1)
+    picture = np.clip(picture + rng.normal(0, 0.14, picture.shape), 0, 1)
     depth = np.where(inside, 20 / radius, 10 - 5 * y / SIZE)
     depth[:2, rng.integers(SIZE - 6) :][:, :6] = 0  # Where the sensor saw nothing.
     facts = [colour, 6 + (radius < 6), 8 + (cx > SIZE / 2)]
@@ -132,7 +132,7 @@ def train(folder, faulty):
     scenes = [draw_scene(rng) for _ in range(4096)]
     held_out = [draw_scene(rng) for _ in range(128)]
     model = SceneNet()
-    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    optimizer = torch.optim.Adam(model.parameters(), 1.5e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS + 200)
     collate = torch.utils.data.default_collate
     evaluation = collate(held_out)

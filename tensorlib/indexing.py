@@ -88,7 +88,7 @@ def _on_cluster(run: Run, tensors: Sequence[Tensor], scheduler: str, progress: P
             ): batch
             for batch in _batches(tensors)
         }
-        for future in distributed.as_completed(list(batches)):
+        for future in distributed.as_completed(list(batches), loop=client.loop):
             batch = batches.pop(future)
             try:
                 results = future.result()

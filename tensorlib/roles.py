@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from tensorlib.model import Entry, Layout, Role, Shape
@@ -58,7 +58,7 @@ def parameter_of(name: str) -> str:
 @lru_cache(maxsize=262144)
 def layer_of(name: str) -> str:
     """What a layer's weight, bias, buffers, gradients and output have in common."""
-    return _LEAF.sub("", parameter_of(name))
+    return _LEAF.sub("", parameter_of(re.sub(r" \(.*\)$", "", name)))  # A label may end in its key.
 
 
 def guess_layout(entry: Entry, beside: Mapping[str, Entry], usual_for_matrices: Layout) -> Layout:
@@ -82,6 +82,17 @@ def keras_layout(name: str) -> Layout:
     if "depthwise" in name.lower():
         return Layout.LAST_DEPTHWISE
     return Layout.LAST_OUT_IN if "transpose" in name.lower() else Layout.LAST_IN_OUT
+
+
+def refine_keras_layouts(entries: Sequence[Entry]) -> None:
+    """Where no name says so, the length of the bias gives away a depthwise or a transposed kernel."""
+    shapes = [(entry, entry.label or entry.name, entry.content.shape or ()) for entry in entries]
+    biases = {layer_of(name): shape[0] for _, name, shape in shapes if len(shape) == 1 and "bias" in name}
+    for entry, name, shape in shapes:
+        if entry.layout is Layout.LAST_IN_OUT and len(shape) == 4:
+            outputs = biases.get(layer_of(name), shape[2] if shape[3] == 1 < shape[0] else shape[3])
+            if outputs != shape[3]:
+                entry.layout = Layout.LAST_DEPTHWISE if outputs == shape[2] * shape[3] else Layout.LAST_OUT_IN
 
 
 def usual_matrix_layout(entries: Mapping[str, Entry]) -> Layout:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import difflib
-import re
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -175,7 +174,7 @@ class Tensor:
 
     @property
     def layer(self) -> str:
-        layer = roles.layer_of(re.sub(r" \(.*\)$", "", self.label))
+        layer = roles.layer_of(self.label)
         return layer.replace(f"{self.entry.owner}_", "", 1) if self.entry.owner else layer
 
 

@@ -192,7 +192,7 @@ def tsne(tensor: Tensor) -> Map:
 def odd_rows(tensor: Tensor, earliest: Tensor | None) -> dict[str, list[int]]:
     """Rows that are zero, not finite, a copy of an earlier row, or the same as at the first step."""
     matrix = vectors(tensor)
-    zero, broken = ~matrix.any(1), ~np.isfinite(matrix).all(1)
+    zero, broken = np.count_nonzero(matrix, axis=1) == 0, ~np.isfinite(matrix).all(1)
     first_with: dict[int, int] = {}
     twins = [first_with.setdefault(hash(vector.tobytes()), row) for row, vector in enumerate(matrix)]
     copies = [

@@ -1,6 +1,7 @@
 """A model layer by layer: its weights at one step, and how they fare over steps."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -131,7 +132,7 @@ MEASURES: dict[str, Callable[[Tensor | None, Tensor], float | None]] = {
     "share of zeros": _figure(lambda s: s.zeros / s.count if s.count and s.counted else None),
     "norm": _figure(lambda s: s.norm),
     "update ratio": lambda before, after: (
-        np.nan if stored.summary(after).non_finite else before and measures.update_ratio(before, after)
+        np.nan if stored.summary(after).non_finite else measures.update_ratio(before, after) if before else None
     ),
 }
 
@@ -170,3 +171,14 @@ def step_map(
             cell = rows[tensor.name], columns[tensor.step or 0]
             values[cell], absent[cell] = figure, False
     return StepMap(names, used, values, absent, len(steps) if len(steps) > MOST_STEPS else len(used))
+
+
+def last_sound_step(run: Run, mode: str | None, worker: str | None) -> int:
+    """The last step, or the last before the loss broke for good: after that there is little but NaN to look at."""
+    steps = run.listed_steps(mode, worker)
+
+    def is_broken(step: int) -> bool:
+        losses = [t for t in run.tensors(None, step, mode, worker) if t.role is Role.LOSS and t.is_scalar]
+        return any(isinstance(s, Summary) and s.non_finite for s in stored.for_each(stored.summary, losses))
+
+    return steps[bisect_left(steps, True, key=is_broken) - 1] if is_broken(steps[-1]) else steps[-1]

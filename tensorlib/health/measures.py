@@ -27,7 +27,8 @@ def dead_limit(largest: Array, limits: Thresholds) -> float:
 def dead_channels(weight: Tensor, limits: Thresholds) -> list[int]:
     figures = stored.channels(weight, weight.channel_axis)
     dead = (figures.max_abs <= dead_limit(figures.max_abs, limits)) & (figures.non_finite == 0)
-    return [int(channel) for channel in np.flatnonzero(dead)]
+    is_padding_row = dead.sum() == 1 and "emb" in f"{weight.label} {weight.entry.module}".lower()
+    return [] if is_padding_row else [int(channel) for channel in np.flatnonzero(dead)]
 
 
 def outlier_channels(weight: Tensor, limits: Thresholds) -> list[int]:

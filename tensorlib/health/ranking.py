@@ -27,33 +27,46 @@ EFFECTS: dict[str, set[str]] = {
     "overfit": set(),
     "loss-stalled": set(),
     "precision": set(),
-    "duplicate-channels": {"low-rank"},
+    "duplicate-channels": set(),
     "outliers": set(),
     "low-rank": set(),
+}
+# Batch norm divides a dead channel's gradient by the root of its tiny variance.
+_CAUSES_IN_LAYER = {
+    "frozen": _NO_GRADIENT,
+    "exploding-gradient": ("dead-channels",),
+    "low-rank": ("duplicate-channels",),
 }
 _PRIORITY = {rule: at for at, rule in enumerate(EFFECTS)}
 
 
 def ranked(findings: list[Finding], layer_of: Callable[[Finding], str]) -> list[Finding]:
-    # A weight is frozen from the last step at which it still moved, which is before its cause shows.
-    starved = {layer_of(finding) for finding in findings if finding.rule in _NO_GRADIENT}
-    in_time = sorted(findings, key=lambda f: (f.rule == "frozen" and layer_of(f) in starved, f.step or 0, _priority(f)))
+    in_time = sorted(findings, key=lambda finding: (finding.step or 0, _priority(finding)))
+    in_layer = {(finding.rule, layer_of(finding)): at for at, finding in reversed(list(enumerate(in_time)))}
     families: list[list[Finding]] = []
+    family_of: dict[int, list[Finding]] = {}
     first_of_rule: dict[str, list[Finding]] = {}
-    by_layer: dict[tuple[str, str], list[Finding]] = {}
-    for finding in in_time:
-        if finding.rule == "frozen":
-            causes = [by_layer.get((rule, layer_of(finding))) for rule in _NO_GRADIENT]
-        else:
-            causes = [family for rule, family in first_of_rule.items() if finding.rule in EFFECTS.get(rule, ())]
-            causes += [by_layer.get(("duplicate-channels", layer_of(finding)))] if finding.rule == "low-rank" else []
-        family = next(filter(None, causes), None)
+    attached: list[tuple[Finding, int]] = []
+    for at, finding in enumerate(in_time):
+        near = [in_layer.get((rule, layer_of(finding))) for rule in _CAUSES_IN_LAYER.get(finding.rule, ())]
+        # A weight is frozen from the last step at which it still moved, which is before its cause shows.
+        near_causes = [
+            cause
+            for cause in near
+            if cause is not None and (finding.rule == "frozen" or (in_time[cause].step or 0) <= (finding.step or 0))
+        ]
+        if near_causes:
+            attached.append((finding, near_causes[0]))
+            continue
+        family = next((own for rule, own in first_of_rule.items() if finding.rule in EFFECTS.get(rule, ())), None)
         if family is None or (finding.rule == "non-finite" and finding.severity == "note"):
             families.append(family := [])
         family.append(finding)
-        by_layer[finding.rule, layer_of(finding)] = family
+        family_of[at] = family
         if finding.severity != "note":
             first_of_rule.setdefault(finding.rule, family)
+    for finding, cause in attached:
+        family_of[cause].append(finding)
     families.sort(key=lambda family: (min(SEVERITIES.index(f.severity) for f in family), _priority(family[0])))
     flat: list[Finding] = []
     for cause, *effects in families:

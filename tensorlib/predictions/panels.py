@@ -131,10 +131,8 @@ class Batch:
             and look.ignore != metrics.IGNORE
             and metrics.is_binary_mask(self.answers.wanted)
         ):
-            wanted, predicted = (
-                None if labels is None else np.where(labels == metrics.IGNORE, 1, labels)
-                for labels in (wanted, predicted)
-            )
+            wanted = None if wanted is None else np.where(wanted == metrics.IGNORE, 1, wanted)
+            predicted = np.where(predicted == metrics.IGNORE, 1, predicted)
         maps = {"target": wanted, "prediction": predicted}
         panels = {
             title: pictures.over(pictures.label_map(labels, look.ignore, look.palette), given, look.opacity)

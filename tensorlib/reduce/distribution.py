@@ -73,7 +73,7 @@ class Distribution:
 
     def below(self, points: Array) -> Array:
         """How many are less than each point."""
-        return np.interp(np.nextafter(points, -np.inf), self._points, self._below, 0, self.total)
+        return np.asarray(np.interp(np.nextafter(points, -np.inf), self._points, self._below, 0, self.total))
 
     def quantiles(self, shares: Sequence[float]) -> Array:
         ranks = np.asarray(shares) * max(self.total - 1, 0) + 0.5

@@ -109,3 +109,19 @@ def channels_by_step(
         if not isinstance(column, Skipped):
             values[: len(column), at], absent[: len(column), at] = column, False
     return values, absent
+
+
+def turning_points(values: Array, absent: Array) -> list[tuple[int, int, str]]:
+    """The row, column and kind of each channel's first drastic change, which one pixel among thousands would hide."""
+    sizes = np.where(absent, np.nan, np.abs(values))
+    usual = float(np.median(sizes[np.isfinite(sizes)])) if np.isfinite(sizes).any() else 0.0
+    kinds = {
+        "stops being finite": np.isnan(values) & ~absent,
+        "goes to zero": sizes == 0,
+        "blows up": (sizes > 100 * usual) & (usual > 0),
+    }
+    found: dict[int, tuple[int, int, str]] = {}
+    for what, where in kinds.items():
+        for row in np.flatnonzero(where[:, -1] & ~where[:, 0]).tolist():
+            found.setdefault(row, (row, int(where[row].argmax()), what))
+    return sorted(found.values(), key=lambda point: point[1])

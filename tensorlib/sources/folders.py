@@ -93,6 +93,11 @@ def _named(items: Iterable[Entry | Skipped], prefix: str, lone_name: str) -> Ite
         yield item
 
 
+def _has_many(items: list[Entry | Skipped]) -> bool:
+    """Whether a file names its tensors itself."""
+    return any(isinstance(item, Entry) and item.name for item in items)
+
+
 def _frames(items: Iterable[Entry | Skipped]) -> list[Frame]:
     by_step: dict[int | None, list[Entry | Skipped]] = {}
     for item in items:
@@ -135,7 +140,7 @@ class _Loose:
         beside_series = any(not path.endswith(".npy") for group in by_step.values() for path in group)
         items = [
             *timeless,
-            *self._items(stepless, beside_series or self._several_models([stepless])),
+            *self._items(stepless, beside_series),
             *self._logged(logs),
         ]
         self._found.frames += _frames(items)
@@ -160,7 +165,7 @@ class _Loose:
             if len(stems) > 1:
                 for stem in stems.keys() - has_many.keys():
                     items = self._probed[stems[stem]] = self._listed(stems[stem])
-                    has_many[stem] = any(isinstance(item, Entry) and item.name for item in items)
+                    has_many[stem] = _has_many(items)
                 if sum(has_many[stem] for stem in stems) > 1:
                     return True
         return False
@@ -174,7 +179,9 @@ class _Loose:
     def _items(self, paths: list[str], several: bool) -> Iterator[Entry | Skipped]:
         paths = sorted(paths, key=lambda path: (natural_key(self._places[path].stem), path))
         folder_name = posixpath.basename(self._tree.location) or "tensor"
-        for path, items in zip(paths, self._tree.each(self._listed, paths), strict=True):
+        listed = dict(zip(paths, self._tree.each(self._listed, paths), strict=True))
+        several |= len({self._places[path].stem for path, items in listed.items() if _has_many(items)}) > 1
+        for path, items in listed.items():
             stem = self._places[path].stem
             own_prefix = several or (path.lower().endswith(".npy") and len(paths) > 1)
             yield from _named(items, f"{stem}/" if stem and own_prefix else "", stem or folder_name)

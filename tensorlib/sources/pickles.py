@@ -19,9 +19,9 @@ from tensorlib.sources.trees import File
 
 _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _LONG_STRINGS = {"BINBYTES": "<I", "BINBYTES8": "<Q", "BYTEARRAY8": "<Q", "BINSTRING": "<I", "BINUNICODE": "<I"}
-_LONG_STRINGS |= {"BINUNICODE8": "<Q", "LONG4": "<I"}
+_LONG_STRINGS |= {"BINUNICODE8": "<Q", "LONG4": "<I", "SHORT_BINBYTES": "<B"}
 _LITERALS = {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "STRING", "UNICODE"}
-_LITERALS |= {"SHORT_BINSTRING", "SHORT_BINBYTES", "SHORT_BINUNICODE", "NONE", *_LONG_STRINGS}
+_LITERALS |= {"SHORT_BINSTRING", "SHORT_BINUNICODE", "NONE", *_LONG_STRINGS}
 _CONSTANTS = {"NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _MODULE_PARTS = {"_parameters": None, "_buffers": Role.BUFFER, "_modules": None}
 
@@ -181,7 +181,7 @@ def entries(file: File, root: Any, operations: int, rebuild: Rebuild = lambda st
             yield from walk(child, f"{name}{separator}{key}" if name and key else name or key, child_role, child_module)
         enclosing.discard(id(value))
 
-    return walk(root, "", None, "")
+    return iter(list(walk(root, "", None, "")))  # Whole or not at all, where a limit is passed.
 
 
 def _children(value: Stub | tuple[Any, ...]) -> Iterator[tuple[str, str, Any, Role | None, str]]:

@@ -82,7 +82,8 @@ class RemoteTree(Tree):
             raise SourceError(f"{url} can't be opened: {error}. Install fsspec's package for it.") from error
         with _explained(url):
             if self._filesystem.info(self._root)["type"] == "file":
-                url, self._root, self.only = url.rpartition("/")[0], *self._root.rpartition("/")[::2]
+                url = url.rpartition("/")[0]
+                self._root, _, self.only = self._root.rpartition("/")
         super().__init__(url)
         self._permit = permit
         self._details: dict[str, dict[str, Any]] = {}

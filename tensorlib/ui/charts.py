@@ -17,11 +17,13 @@ Rows = Sequence[Mapping[str, Any]]
 BLUE, ALERT, GREY = "#2f86c1", "#d55e00", "#8a8f98"
 # The least value above zero, and the greatest.
 TYPE_LIMITS = {"float8 e4m3": (2.0**-9, 448.0), "float16": (2.0**-24, 65504.0), "bfloat16": (2.0**-133, 3.39e38)}
+_COMPACT = {"axis": {"labelPadding": 5, "titlePadding": 6, "titleFontSize": 12}, "title": {"offset": 10}}
 _NUMBER = "datum.value == 0 || (abs(datum.value) >= 1e-3 && abs(datum.value) < 1e7) ? format(datum.value, ',.8~r') : format(datum.value, '.6~e')"
 
 
 def show(spec: Spec, key: str | None = None, on_select: Callable[[Any], None] | None = None) -> None:
     """`on_select` is given the selection named "pick"."""
+    spec = {**spec, "config": _COMPACT, "padding": {"top": 6, "bottom": 2, "left": 2, "right": 8}}
     if on_select is None or key is None:
         st.vega_lite_chart(spec=spec, width="stretch")
     else:
@@ -52,7 +54,9 @@ def _tips(*fields: str) -> list[Spec]:
 
 
 def _series(names: Sequence[str], legend: bool = True) -> Spec:
-    how = {"orient": "top", "labelLimit": 320, "title": None, "columns": 3} if legend else None
+    how = (
+        {"orient": "top", "labelLimit": 320, "title": None, "columns": 3, "offset": 2, "padding": 0} if legend else None
+    )
     return {
         "field": "series",
         "type": "nominal",
@@ -62,7 +66,13 @@ def _series(names: Sequence[str], legend: bool = True) -> Spec:
 
 
 def _value_axis(field: str, edges: Array, magnitudes: bool, whole: bool = False) -> Spec:
-    axis = {"labelExpr": "format(pow(10, datum.value), '.2~e')"} if magnitudes else {"tickMinStep": 1} if whole else {}
+    axis = (
+        {"labelExpr": "format(pow(10, datum.value), '.2~e')", "tickMinStep": 1 if np.ptp(edges) > 2 else 0.1}
+        if magnitudes
+        else {"tickMinStep": 1}
+        if whole
+        else {}
+    )
     scale = {"domain": [float(edges[0]), float(edges[-1])], "nice": False, "zero": False}
     return _number(
         field, "magnitude" if magnitudes else "value", scale=scale, axis={"tickCount": 9, "grid": False, **axis}
@@ -164,7 +174,9 @@ def ridgelines(steps: Sequence[int], bars: Sequence[Bars], marks: Sequence[str],
     rows: list[dict[str, Any]] = []
     for at, one in enumerate(bars):
         heights = np.log1p(one.counts) if log else one.counts
-        tops = np.append(heights, heights[-1]) / max(heights.max(), 1) * 1.8 - at
+        # One towering bar, such as a ReLU's zeros, is cut off rather than let flatten the rest.
+        peak = max(min(heights.max(), 1.5 * np.sort(heights)[-2:][0] or heights.max()), 1)
+        tops = np.minimum(np.append(heights, heights[-1]) / peak, 1) * 1.6 - at
         rows += [
             {"value": x, "top": round(top, 3), "base": -at, "step": steps[at]}
             for x, top in zip(one.edges.tolist(), tops.tolist(), strict=True)
@@ -249,7 +261,7 @@ def lines(
     title: str,
     log: bool = False,
     along: str = "step",
-    height: int = 220,
+    height: int = 240,
 ) -> Spec:
     """A value that isn't finite breaks its line and is marked."""
     rows, marks = [], {}

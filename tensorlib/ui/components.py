@@ -90,7 +90,7 @@ def tiles(
 
 def heat_map(
     key: str, title: str, values: Array, scale: Scale, rows: tuple[str, Sequence[object]], columns: tuple[str, Sequence[object]],
-    absent: Array | None = None, on_pick: OnPick = None, write_values: bool = False, height: int = 0,
+    absent: Array | None = None, on_pick: OnPick = None, write_values: bool = False, height: int = 0, flagged: Sequence[int] = (),
 ) -> None:  # fmt: skip
     """Rows and columns are each a title and labels. A click picks [row, column]."""
     opaque = np.full(values.shape, 255, np.uint8) if absent is None else np.where(absent, 0, 255).astype(np.uint8)
@@ -105,6 +105,7 @@ def heat_map(
         "columns": list(map(str, columns[1])),
         "writeValues": write_values,
         "height": height,
+        "flagged": list(flagged),
         "legend": _legend(scale, values[opaque > 0]),
     }
     _mount("heatmap", key, data, on_pick)
@@ -125,7 +126,9 @@ def gallery(
             "id": id,
             "title": title,
             "counts": bars.counts.tolist(),
-            "ends": [number(float(10**edge if magnitudes else edge), 3) for edge in bars.edges[[0, -1]]],
+            "ends": [number(float(10**edge if magnitudes else edge), 3) for edge in bars.edges[[0, -1]]]
+            if bars.counts.any()
+            else ["", ""],
             "outside": [bars.below, bars.above],
             "figures": [[key, number(getattr(summary, key), 3)] for key in ("min", "max", "mean", "std")],
             "alert": non_finite_line(summary),
@@ -162,7 +165,7 @@ def cards(
 
 def scatter(
     key: str, name: str, points: Array, labels: Sequence[str], groups: Array, palette: Sequence[Sequence[int]],
-    legend: Scale | Sequence[tuple[str, Sequence[int]]], marked: Sequence[int], frame: Array, on_pick: OnPick,
+    legend: Scale | Sequence[tuple[str, Sequence[int]]], coloured_by: str, marked: Sequence[int], frame: Array, on_pick: OnPick,
 ) -> None:  # fmt: skip
     """`groups` index the palette, `marked` the points, and `frame` holds the view's corners. A click picks a point."""
     data = {
@@ -172,6 +175,7 @@ def scatter(
         "groups": _encoded(groups.astype(np.uint8).tobytes()),
         "palette": palette,
         "marked": marked,
+        "colouredBy": coloured_by,
         "legend": _legend(legend, np.zeros(0))
         if isinstance(legend, Scale)
         else {"special": [(name, f"rgb{tuple(c)}") for name, c in legend]},

@@ -3,6 +3,7 @@
 import gc
 import json
 import posixpath
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,12 +14,13 @@ import streamlit as st
 from streamlit.navigation.page import Page
 from streamlit.runtime.uploaded_file_manager import UploadedFile
 
+from tensorlib.health.layers import last_sound_step
 from tensorlib.hosting import sharing
 from tensorlib.model import Layout, Role, TensorlibError
 from tensorlib.run import Run, matching
 from tensorlib.sources import DEMO_RUNS
 from tensorlib.text import plural
-from tensorlib.ui import components, params, runs
+from tensorlib.ui import cached, components, params, runs
 from tensorlib.ui.server import policy
 from tensorlib.ui.text import code, explaining, sentence
 from tensorlib.ui.view import View
@@ -124,13 +126,16 @@ def _choose_run(has_uploads: bool) -> tuple[str, list[str]]:
 def run_titles(locations: list[str]) -> dict[str, str]:
     """The shortest ends of the paths that tell them apart."""
     named = {runs.UPLOAD: "Dropped files", **{demo: f"Demo: {demo.partition(':')[2]}" for demo in DEMO_RUNS}}
+    # Hugging Face's cache names a model's folder by a hash.
+    cached_models = {path: re.search(r"models--([^/]+)/snapshots/[0-9a-f]+/?$", path) for path in locations}
+    named |= {path: found[1].replace("--", "/") for path, found in cached_models.items() if found}
     for depth in range(1, 6):
         titles = {
             path: named.get(path) or posixpath.join(*path.rstrip("/").split("/")[-depth:]) or path for path in locations
         }
         if len(set(titles.values())) == len(titles):
             return titles
-    return {path: named.get(path, path) for path in locations}
+    return {path: path for path in locations}
 
 
 def _open_from(widget: str) -> None:
@@ -156,7 +161,10 @@ def _view(run: Run, location: str, known: list[str]) -> View:
     mode = _one_of("Mode", "mode", run.modes())
     worker = _one_of("Worker", "worker", run.workers())
     steps = run.listed_steps(mode, worker)
-    step = params.slider("Step", "step", steps, steps[-1], gone="step") if steps else None
+    usual = cached.get(last_sound_step, run, mode, worker) if steps else None
+    step = None if usual is None else params.slider("Step", "step", steps, usual, gone="step")
+    if steps and step == usual != steps[-1]:
+        st.caption(":orange[The last step whose loss is finite.]")
     if len(steps) == 1:
         st.caption(f"Step {step:,}, the only one")
     everything = run.as_of(step, mode, worker)

@@ -26,8 +26,6 @@ def dead_channels(evidence: Evidence) -> Iterator[Finding]:
         dead = measures.dead_channels(last, limits)
         if not dead or (last.step == 0 and evidence[last].max_abs == 0):  # Some layers are meant to start at zero.
             continue
-        if len(dead) == 1 and "emb" in f"{last.label} {last.entry.module}".lower():  # Its padding row.
-            continue
         total = last.shape[last.channel_axis]
         counts = [len(measures.dead_channels(tensor, limits)) for tensor in series]
         grown = len(dead) > counts[0]

@@ -28,7 +28,7 @@ def read(file: File) -> Iterator[Entry | Skipped]:
             raise SourceError(f"{file.name} is GGUF of version 1, big-endian or damaged. Convert it to version 3.")
         limits.check(file.name, "tensors in a file", max(tensor_count, pair_count), limits.TENSORS_PER_FILE)
         settings = {header.text(): header.value(*header.take("I")) for _ in range(pair_count)}
-        listed = []
+        listed: list[tuple[Any, ...]] = []
         for _ in range(tensor_count):
             name, (rank,) = header.text(), header.take("I")
             limits.check(file.name, "axes of a tensor", rank, limits.RANK)

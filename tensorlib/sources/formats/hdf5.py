@@ -29,7 +29,7 @@ _VARIABLES = {
 
 
 def matches(path: str, head: bytes) -> bool:
-    return head.startswith(b"\x89HDF") or head.startswith(b"MATLAB 7.3")
+    return head.startswith((b"\x89HDF", b"MATLAB 7.3"))
 
 
 def holds(members: Tree) -> bool:
@@ -44,6 +44,7 @@ def read(file: File) -> Iterator[Entry | Skipped]:
     with _opened(file.blob) as root:
         keras = "keras_version" in root.attrs or "layer_names" in root.attrs or "vars" in root
         items = list(_walk(file, root, "", keras, {root.id}))
+    roles.refine_keras_layouts([item for item in items if isinstance(item, Entry)])
     return iter(items)
 
 

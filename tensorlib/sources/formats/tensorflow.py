@@ -40,13 +40,16 @@ def read(file: File) -> Iterator[Entry | Skipped]:
     prefix = DATA_SHARD.sub("", posixpath.basename(file.path)).removesuffix(".index")
     bundle = _Bundle(file.sibling(f"{prefix}.index"), prefix)
     own_names = bundle.own_names()
+    entries = []
     for key in sorted((key.decode() for key in bundle.table if key[:1] not in (b"", b"\0")), key=natural_key):
         try:
             with blaming(file.name):
                 if (data := bundle.data(key.encode())) is not None:
-                    yield _described(key, data, own_names.get(key, ""))
+                    entries.append(_described(key, data, own_names.get(key, "")))
         except SourceError as error:
             yield file.without(key, error)
+    roles.refine_keras_layouts(entries)
+    yield from entries
 
 
 def _described(key: str, data: Data, own_name: str) -> Entry:

@@ -11,7 +11,7 @@ from tensorlib.reduce import series, stored
 from tensorlib.reduce.distribution import Distribution
 from tensorlib.reduce.series import CHANNEL_FIGURES, Axis
 from tensorlib.run import Tensor, evenly
-from tensorlib.text import number, plural
+from tensorlib.text import listing, number, plural
 from tensorlib.ui import cached, components, params, tables
 from tensorlib.ui.view import View, toolbar
 from tensorlib.ui.views import histograms
@@ -118,6 +118,7 @@ def over_steps(view: View, tensor: Tensor) -> None:
     def open_it(cell: list[int]) -> None:
         params.put(view="Channels", channel=page[cell[0]], step=steps[cell[1]], range=None, channels_page=None)
 
+    events = series.turning_points(values, absent)
     components.heat_map(
         "channel_steps",
         figure,
@@ -127,6 +128,10 @@ def over_steps(view: View, tensor: Tensor) -> None:
         ("step", steps),
         absent,
         open_it,
+        flagged=[row for row, _, _ in events],
     )
+    if events:
+        told = [f"{page[row]} {what} at step {steps[column]:,}" for row, column, what in events]
+        st.markdown(f":orange[◀] Channel {listing(told, 6)}.")
     thinned = f" Showing {len(history)} of {len(every):,} steps, evenly spaced." if len(history) < len(every) else ""
     st.caption(f"Click a cell for that channel at that step.{thinned}")

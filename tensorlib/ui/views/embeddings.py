@@ -58,7 +58,7 @@ def show(view: View, tensor: Tensor, labels: Labels, method: str, colour_by: str
             remark = (
                 f"t-SNE of {'the first ' * (tensor.shape[0] > embeddings.TSNE_ROWS)}{plural(len(layout.rows), 'row')}."
             )
-        marked = [*([] if row is None else [row]), *(neighbour.index for neighbour in near), *found[:200]]
+        marked = [*([] if row is None else [row]), *(neighbour.index for neighbour in near), *found[:20]]
         _scatter(f"{tensor.name}.{method}", layout, frame, labels, colour_by, marked)
         limit = f" The first {_MOST_POINTS:,} rows are drawn." if len(layout.rows) > _MOST_POINTS else ""
         st.caption(f"{remark}{limit} Scroll to zoom, drag to move, double-click to reset.")
@@ -115,7 +115,7 @@ def _scatter(name: str, layout: Map, frame: Map, labels: Labels, colour_by: str,
     place = {row: at for at, row in enumerate(rows)}
     corners = frame.points if len(frame.rows) else layout.points
     components.scatter(
-        "embedding", name, layout.points[:_MOST_POINTS], [_visible(labels.names[row])[:40] for row in rows], groups, palette, legend,
+        "embedding", name, layout.points[:_MOST_POINTS], [_visible(labels.names[row])[:40] for row in rows], groups, palette, legend, colour_by,
         [place[row] for row in dict.fromkeys(marked) if row in place], np.stack([corners.min(0), corners.max(0)]), lambda at: params.put(row=rows[at]),
     )  # fmt: skip
 

@@ -133,9 +133,12 @@ def _card(view: View, cause: Finding, effects: Sequence[Finding], advise: bool) 
             with st.popover(":material/link:", type="tertiary", help="Copy a link to this"):
                 st.code(shell.link_to(page, {**params.shared(), **place}), None, wrap_lines=True)
         st.caption(f"**{cause.rule}**" + (f" · {cause.advice}" if advise else ""))
-        if effects:
-            with st.expander(plural(len(effects), "effect"), type="compact"):
-                _listed(view, effects)
+        errors = sum(effect.severity == "error" for effect in effects)  # They come first, and aren't folded away.
+        if errors:
+            _listed(view, effects[:errors])
+        if effects[errors:]:
+            with st.expander(plural(len(effects) - errors, "effect"), type="compact"):
+                _listed(view, effects[errors:])
 
 
 def _listed(view: View, findings: Sequence[Finding]) -> None:

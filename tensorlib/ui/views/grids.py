@@ -218,7 +218,7 @@ def whole_network(view: View, layers: Sequence[Tensor], sample: int | None, orde
         _input(card, 112)
         page = params.page_of("layers_page", len(layers), _NETWORK_LAYERS, "layers")
     for at, tensor in enumerate(layers[page.start : page.stop]):
-        name, picture = st.columns([1, 4.4], vertical_alignment="center")
+        name, picture = st.columns([1, 6], vertical_alignment="center")
         with name:
             st.button(
                 code(tensor.label.removeprefix("activations/")),

@@ -61,6 +61,9 @@ def detail(tensor: Tensor, axis: Axis, log: bool, channel: tuple[int, int] | Non
     )
     spec = charts.histogram(bars, log, axis.magnitudes, summary.whole, extremes)
     charts.show(spec, f"histogram_{hash((tensor.ref, channel, params.get('range'))):x}", brushed)
+    if axis.magnitudes:
+        limits = [f"{name} {number(low, 2)} to {number(high, 3)}" for name, (low, high) in charts.TYPE_LIMITS.items()]
+        st.caption(f"Zeros have no magnitude, and are left out. The types hold: {' · '.join(limits)}.")
     _footer(tensor, summary, bars)
 
 

@@ -73,8 +73,8 @@ def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 _COLUMNS = {
-    "name": st.column_config.TextColumn(pinned=True),
-    "problem": st.column_config.MultiselectColumn("not finite", color="red"),
+    "name": st.column_config.TextColumn(),
+    "problem": tables.Badges("not finite", "red"),
     "step": tables.count(),
     "shape": st.column_config.TextColumn(),
     "dtype": st.column_config.TextColumn(),

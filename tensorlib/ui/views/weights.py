@@ -25,12 +25,12 @@ _TRENDS = {
     "Update ratio": (Role.WEIGHT, "update ratio"),
 }
 _COLUMNS = {
-    "layer": st.column_config.TextColumn(pinned=True),
+    "layer": st.column_config.TextColumn(),
     "type": "type",
     "shape": "shape",
     "parameters": tables.count(),
-    "problem": st.column_config.MultiselectColumn("not finite", color="red"),
-    "dead": st.column_config.MultiselectColumn("dead channels", color="orange"),
+    "problem": tables.Badges("not finite", "red"),
+    "dead": tables.Badges("dead channels", "orange"),
     **{key: tables.figure() for key in ("weight min", "weight max", "bias min", "bias max", "norm")},
     "zeros": st.column_config.NumberColumn(format="%.1f%%"),
     "layout": st.column_config.TextColumn(help="From the source, or guessed. Choose a row to change it."),
@@ -165,12 +165,12 @@ def low_precision(weights: Sequence[Tensor]) -> None:
         for name, ratios, outliers in sorted(found, key=lambda row: row[1][by])
     ]
     bars = {
-        key: st.column_config.ProgressColumn(format="%.1f", min_value=0, max_value=80, color=charts.BLUE, width=125)
+        key: st.column_config.ProgressColumn(format="%.1f", min_value=0, max_value=80, color=charts.BLUE, width=112)
         for key in measures.FORMATS
     }
     tables.show(
         rows[: tables.MOST_ROWS],
-        {"weight": st.column_config.TextColumn(pinned=True), "outlier channels": "outlier channels", **bars},
+        {"weight": st.column_config.TextColumn(), "outlier channels": "outlier channels", **bars},
     )
     st.caption(
         "Signal to quantisation noise, in dB: higher is better, and blank where nothing is lost. float8 is e4m3, scaled to the tensor."

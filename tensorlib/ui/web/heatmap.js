@@ -1,7 +1,7 @@
 const ROWS_PER_PANEL = 512; // Every row gets a pixel at least, so a long map is set in panels side by side.
 
 export default function (component) {
-  const { title, rows, columns, rowTitle, columnTitle, legend, writeValues, height } = component.data;
+  const { title, rows, columns, rowTitle, columnTitle, legend, writeValues, height, flagged } = component.data;
   const values = floatsOf(component.data.values);
   const shortened = (text) => (text.length > 38 ? `…${text.slice(-37)}` : text);
 
@@ -25,6 +25,9 @@ export default function (component) {
             context.drawImage(image, 0, first, columns.length, count, left, top, columns.length * cellX, count * cellY);
             context.strokeStyle = context.faint;
             context.strokeRect(left - 0.5, top - 0.5, columns.length * cellX + 1, count * cellY + 1);
+            Object.assign(context, { fillStyle: "#d55e00", textAlign: "left" });
+            for (const row of flagged.filter((row) => row >= first && row < first + count))
+              context.fillText("◀", left + columns.length * cellX + 2, top + (row - first + 0.5) * cellY);
             Object.assign(context, { fillStyle: context.ink, textAlign: "right" });
             for (let row = 0; row < count; row += cellY >= 12 ? 1 : 2 ** Math.ceil(Math.log2(20 / cellY)))
               context.fillText(shortened(rows[first + row]), left - 6, top + (row + 0.5) * cellY);

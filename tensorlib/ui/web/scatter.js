@@ -1,7 +1,7 @@
 const HEIGHT = 540, MARGIN = 36, MOST_LABELS = 80;
 
 export default function (component) {
-  const { labels, palette, marked, legend, file } = component.data;
+  const { labels, palette, marked, legend, colouredBy, file } = component.data;
   const points = floatsOf(component.data.points), groups = bytesOf(component.data.groups), count = labels.length;
   const parent = component.parentElement;
   if (parent.view?.file !== file) parent.view = { file, zoom: 1, x: 0, y: 0 };
@@ -40,7 +40,7 @@ export default function (component) {
           taken.push([left, right, y(at)]);
           context.fillText(labels[at], left, y(at));
         }
-        drawLegend(context, legend, 0);
+        drawLegend(context, legend, 0, colouredBy);
         Object.assign(context, { strokeStyle: context.faint, lineWidth: 1 });
         context.strokeRect(0.5, LEGEND_HEIGHT - 0.5, width - 1, HEIGHT - LEGEND_HEIGHT);
       },

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint bench chromium
+
+run: .venv/.app
+	$(BIN)/streamlit run app.py $(if $(RUN),-- $(RUN))
+
+test: .venv/.dev .venv-smdebug/.ready chromium
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev .venv-smdebug/.ready chromium
+	$(BIN)/python -m benchmarks $(ONLY)
+
+.venv/.app: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt -e .
+	touch $@
+
+.venv/.dev: .venv/.app requirements-dev.txt
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+.venv-smdebug/.ready: requirements-smdebug.txt
+	$(PYTHON) -m venv .venv-smdebug
+	.venv-smdebug/bin/pip install --quiet --no-compile -r requirements-smdebug.txt
+	touch $@
+
+# The system's own if there is one; as root on Debian, its package; otherwise Playwright's build.
+chromium: .venv/.dev
+	@command -v chromium || command -v chromium-browser || command -v google-chrome \
+	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
+	|| $(BIN)/playwright install chromium

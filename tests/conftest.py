@@ -1,0 +1,57 @@
+import json
+import os
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from tensorlib.cli import main
+from tests.support.app import ROOT
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    """No test uses the user's cache, settings or cloud account."""
+    for name in [name for name in os.environ if name.startswith(("TENSORLOUPE_", "AWS_"))]:
+        del os.environ[name]
+    os.environ.update(
+        TENSORLOUPE_CACHE=str(tmp_path_factory.mktemp("cache")),
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_ACCESS_KEY_ID="unused",
+        AWS_SECRET_ACCESS_KEY="unused",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    )
+
+
+@pytest.fixture
+def cli(capsys):
+    def refuse(constant):
+        raise AssertionError(f"{constant} isn't strict JSON")
+
+    def run(*arguments):
+        status = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        parsed = json.loads(out, parse_constant=refuse) if "--json" in arguments and out else None
+        return SimpleNamespace(status=status, out=out, err=err, json=parsed)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def smdebug_trial(tmp_path_factory):
+    """A trial that the real smdebug wrote, beside values.npz with what it read back."""
+    folder = tmp_path_factory.mktemp("smdebug")
+    python = ROOT / ".venv-smdebug/bin/python"
+    assert python.exists(), "Run `make test`, which builds smdebug's environment."
+    command = [python, ROOT / "examples/smdebug_trial.py", folder / "trial", folder / "values.npz"]
+    subprocess.run(command, check=True, capture_output=True, timeout=300, cwd=folder)
+    return folder / "trial"
+
+
+@pytest.fixture(scope="session")
+def resnet18():
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")

@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+import torch
+
+import tensorlib
+from benchmarks.faults import FAULTS, HEALTHY
+from tensorlib.health import measures
+from tensorlib.health.evidence import RULES
+from tensorlib.health.ranking import EFFECTS
+from tests.support.files import save_all
+
+rng = np.random.default_rng(0)
+
+
+def check(folder, series, **options):
+    """Each name's arrays are saved at steps 0, 10, 20…"""
+    arrays = {f"step_{10 * at}/{name}": array for name, own in series.items() for at, array in enumerate(own)}
+    return tensorlib.check(tensorlib.open(save_all(folder, arrays)), **options)
+
+
+def brief(findings):
+    return [(finding.rule, finding.severity, finding.name, finding.step) for finding in findings]
+
+
+def test_every_rule_is_ranked_and_proved():
+    assert RULES.keys() == EFFECTS.keys() == FAULTS.keys()
+
+
+@pytest.mark.parametrize("rule", FAULTS)
+def test_a_planted_fault_is_found_and_ranked_first(rule, tmp_path):
+    torch.set_num_threads(1)
+    findings = FAULTS[rule][1].run(tmp_path)
+    assert findings[0].rule == rule
+    assert all(finding.cause is None or findings[finding.cause].cause is None for finding in findings)
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_run_gets_no_alarm(name, tmp_path):
+    torch.set_num_threads(1)
+    assert [finding.message for finding in HEALTHY[name].run(tmp_path) if finding.severity != "note"] == []
+
+
+def test_resnet18s_dead_channels(resnet18):
+    run = tensorlib.open(resnet18)
+    findings = tensorlib.check(run)
+
+    dead = [finding for finding in findings if finding.rule == "dead-channels"]
+    assert {finding.name: finding.channels for finding in dead} == {
+        "conv1.weight": [11, 39, 47, 52, 60],
+        "layer1.0.conv1.weight": [46, 52, 59],
+    }
+    assert all("Batch norm agrees." in finding.message for finding in dead)
+    assert {finding.severity for finding in findings} == {"note"}
+    assert measures.spectrum(run.tensor("fc.weight"), 0).stable_rank == pytest.approx(8.75, abs=0.005)
+
+
+def test_the_demo():
+    assert tensorlib.check(tensorlib.open("demo:healthy")) == []
+    assert brief(finding for finding in tensorlib.check(tensorlib.open("demo:faulty")) if finding.cause is None) == [
+        ("non-finite", "error", "activations/compress", 1290),
+        ("dead-channels", "warning", "block1.conv.weight", 400),
+        ("frozen", "warning", "block2.conv.weight", 600),
+    ]
+
+
+def test_one_nan_is_one_finding_that_silences_the_rest(tmp_path):
+    fine, broken = rng.normal(size=(4, 9)), np.full((4, 9), np.nan)
+    series = {"a.grad": [fine, broken, broken], "z_output": [fine, broken, 0 * fine], "loss": [1.0, np.nan, 99.0]}
+    (finding,) = check(tmp_path, series)
+    assert brief([finding]) == [("non-finite", "error", "z_output", 10)]
+    assert "2 tensors follow" in finding.message
+
+
+def test_masks_holes_and_loss_scaling_are_no_errors(tmp_path):
+    fine, mask = rng.normal(size=(4, 9)), np.triu(np.full((4, 4), -np.inf), 1)
+    series = {"attention": [mask] * 3, "target": [[1.0, np.nan]] * 3, "a.grad": [fine, fine * np.inf, fine]}
+    assert brief(check(tmp_path, series)) == [("non-finite", "note", "a.grad", 10)]
+
+
+def test_a_function_is_told_from_its_values(tmp_path):
+    silent = np.maximum(rng.normal(size=(64, 10)), 0) * (np.arange(10) > 6)
+    series = {"activations/a": [silent], "activations/b": [np.tanh(20 * rng.normal(size=(64, 10)))]}
+    series["activations/healthy"] = [np.maximum(rng.normal(size=(64, 10)), 0)]
+    found = {finding.rule: (finding.name, finding.channels) for finding in check(tmp_path, series)}
+    assert found == {"dead-units": ("activations/a", list(range(7))), "saturated": ("activations/b", [])}
+
+
+def test_a_converged_run_may_have_tiny_gradients(tmp_path):
+    tiny = {"fc.weight.grad": [1e-9 * rng.normal(size=(4, 9))] * 6}
+    rules = [finding.rule for finding in check(tmp_path / "a", tiny | {"loss": [2, 0.1, 0.01, 0.01, 0.01, 0.01]})]
+    assert "vanishing-gradient" not in rules
+    assert check(tmp_path / "b", tiny)[0].rule == "vanishing-gradient"
+
+
+def test_reductions_alone_are_enough(tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model[1].parameters(), 0.1)
+    with tensorlib.Recorder(tmp_path, model, every=1, summary_only=".") as recorder:
+        for _ in range(3):
+            model(torch.randn(8, 4)).sum().backward()
+            recorder.step()
+            optimizer.step()
+    assert brief(tensorlib.check(tensorlib.open(tmp_path))) == [("frozen", "warning", "0.weight", 0)]
+
+
+def test_the_command_gives_the_same_with_an_exit_status(cli, tmp_path):
+    findings = check(tmp_path, {"loss": [1.0, 30.0, 0.5]})
+    result = cli("check", tmp_path, "--json")
+
+    assert brief(findings) == [("loss-diverged", "warning", "loss", 10)]
+    assert (result.status, result.json["findings"][0]["message"]) == (0, findings[0].message)
+    assert {"rule", "severity", "name", "step", "channels", "message", "cause"} <= result.json["findings"][0].keys()
+    assert cli("check", tmp_path, "--fail-on", "warning").status == 1
+    assert cli("check", tmp_path, "--fail-on", "note", "--set", "diverged_growth=50").status == 0
+    assert "Not checked: frozen" in cli("check", tmp_path, "--mute", "loss-diverged").out
+    assert cli("check", tmp_path, "--mute", "typo").status == cli("check", tmp_path, "--set", "a=1").status == 2
+
+
+def test_quantisation_noise_and_rank_agree_with_torch():
+    weight = torch.randn(300, 256, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.1, 3, 300)[:, None]
+    tensor, peak = tensorlib.open({"kernel": weight.T}).tensor("kernel"), weight.abs().max()
+
+    def by_rows(rows, levels):
+        zeros = torch.zeros(len(rows), dtype=torch.int32)
+        return torch.fake_quantize_per_channel_affine(rows, rows.abs().amax(1) / levels, zeros, 0, -levels, levels)
+
+    copies = [by_rows(weight.reshape(1, -1), 127), by_rows(weight, 127), by_rows(weight.reshape(-1, 32), 7)]
+    copies += [weight.half(), weight.bfloat16(), (weight * 448 / peak).to(torch.float8_e4m3fn).float() * peak / 448]
+    expected = [20 * (weight.norm() / (weight - copy.reshape(300, 256)).norm()).log10().item() for copy in copies]
+    assert measures.fitness(tensor, tensor.channel_axis).snr_db == pytest.approx(expected, abs=0.01)
+
+    singular = torch.linalg.svdvals(weight.double())
+    np.testing.assert_allclose(measures.spectrum(tensor, 1).singular_values, singular, rtol=1e-6)
+    entropy = torch.special.entr(singular / singular.sum()).sum()
+    assert measures.spectrum(tensor, 1).effective_rank == pytest.approx(entropy.exp().item())

@@ -1,0 +1,101 @@
+"""Starts the real app on loopback, and drives it in Chromium."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+ROOT = Path(__file__).parents[2]
+QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+_IDLE = """() => document.querySelector('[data-testid=stApp]')?.dataset.testScriptState === 'notRunning'
+    && document.querySelector('[data-testid=stMain] [data-testid=stElementContainer]')
+    && !document.querySelector('[data-testid=stSkeleton], [data-stale=true]')"""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def until(condition, seconds=60, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(pause)
+    return result
+
+
+def answers(url):
+    try:
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=2).status == 200
+    except OSError:
+        return False
+
+
+@contextmanager
+def running(command, ready_url=None, env=None, cwd=ROOT):
+    """A process that is ended on leaving. Its `output()` is what it has printed."""
+    with tempfile.NamedTemporaryFile() as log:
+        environment = os.environ | (env or {})
+        process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment, stdout=log, stderr=log)
+        process.output = lambda: Path(log.name).read_text()
+        try:
+            if ready_url:
+                until(lambda: process.poll() is not None or answers(ready_url), pause=0.02)
+                assert process.poll() is None, process.output()
+            yield process
+        finally:
+            process.kill()
+            process.wait()
+
+
+@contextmanager
+def app(*paths, env=None, script=ROOT / "app.py"):
+    port = free_port()
+    command = [sys.executable, "-m", "streamlit", "run", script, f"--server.port={port}", "--server.headless=true"]
+    url = f"http://127.0.0.1:{port}"
+    with running([*command, "--", *paths], f"{url}/_stcore/health", env) as process:
+        process.url = url
+        yield process
+
+
+@contextmanager
+def chromium():
+    """The one on PATH, or else the one that `playwright install` fetched. Without either, this fails."""
+    path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=QUIET)
+        yield browser
+        browser.close()
+
+
+def new_page(browser, theme="light", width=1366, height=900):
+    page = browser.new_context(viewport={"width": width, "height": height}, color_scheme=theme).new_page()
+    page.set_default_timeout(60_000)
+    page.errors = []
+    page.on("pageerror", lambda error: page.errors.append(str(error)))
+    return page
+
+
+def settle(page):
+    """Wait for the script to finish, and fail on any exception that it or the browser showed."""
+    for _ in range(2):
+        page.wait_for_timeout(250)
+        page.wait_for_function(_IDLE)
+    assert not page.get_by_test_id("stException").all_inner_texts()
+    assert not page.errors
+    return page
+
+
+def visit(page, url):
+    page.goto(url)
+    return settle(page)

@@ -1,0 +1,116 @@
+import json
+import sys
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.decomposition import PCA
+from sklearn.neighbors import NearestNeighbors
+
+import tensorlib
+from tensorlib import TensorlibError, embeddings
+from tensorlib.sources import labels
+from tests.support.app import free_port, running, until
+from tests.support.files import save_all
+
+TOKENS = ["the", " ", '"', "NA", "null", "a\u2028b", "\x0c", "1", "größe"]
+MATRIX = np.random.default_rng(0).normal(size=(11, 6)).astype("f4")
+SPELLINGS = {
+    "vocab.txt": "\n".join(TOKENS),
+    "counted.txt": "".join(f"{token} {9 - at}\n" for at, token in enumerate(TOKENS)),
+    "counted.tsv": "".join(f"{token}\t{9 - at}\n" for at, token in enumerate(TOKENS)),
+    "metadata.tsv": "kind\tword\n" + "".join(f"noun\t{token}\n" for token in TOKENS) + "\n",
+    "vocab.json": json.dumps({token: at for at, token in reversed(list(enumerate(TOKENS)))}),
+    "tokenizer.json": json.dumps({"model": {"vocab": [[token, -1.5] for token in TOKENS]}}),
+    "config.json": json.dumps({"id2label": dict(enumerate(TOKENS))}),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_labels_are_kept_as_written(name, encoding, newline):
+    assert labels.parse(name, SPELLINGS[name].replace("\n", newline).encode(encoding), 11).names == TOKENS
+
+
+def test_names_that_end_in_numbers_are_not_counts():
+    assert labels.parse("classes.txt", b"class 0\nclass 1\nclass 2\n").names == ["class 0", "class 1", "class 2"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.txt", b"caf\xe9"), ("a.txt", b""), ("a.json", b'{"a": 999999999999}')]
+)
+def test_bad_label_files_are_named(name, content):
+    with pytest.raises(TensorlibError, match=name):
+        labels.parse(name, content)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (save_all(tmp_path / "run", {"embedding": MATRIX}) / "vocab.txt").write_text(SPELLINGS["vocab.txt"], "utf-8")
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize(("flag", "metric"), [("cosine", "cosine"), ("distance", "euclidean")])
+def test_neighbours_agree_with_scikit_learn(flag, metric, folder, cli):
+    found = cli("neighbours", folder, "--tensor", "embedding", "--of", "NA", "--metric", flag, "--json").json[
+        "neighbours"
+    ]
+    distances, rows = NearestNeighbors(metric=metric).fit(MATRIX.astype("f8")).kneighbors(n_neighbors=10)
+
+    names = [*TOKENS, "<oov bucket 0>", "<oov bucket 1>"]
+    assert [(one["index"], one["label"]) for one in found] == [(row, names[row]) for row in rows[3]]
+    assert [1 - one["cosine"] if flag == "cosine" else one["distance"] for one in found] == pytest.approx(distances[3])
+
+
+def test_too_many_labels_give_both_counts(folder, cli):
+    (folder / "long.txt").write_text("\n".join("abcdefghijkl"))
+    result = cli("neighbours", folder, "--of", "a", "--vocab", folder / "long.txt")
+    assert result.status == 2
+    assert "12 labels, but embedding has only 11 rows" in result.err
+
+
+@pytest.mark.parametrize("matrix", [MATRIX, MATRIX.T])
+def test_the_map_is_pca_and_holds_still(matrix):
+    run = tensorlib.open({"now": matrix, "before": matrix * 1.01})
+    axes, expected = embeddings.principal_axes(run.tensor("now")), PCA(2).fit(matrix.astype("f8"))
+    points = embeddings.project(run.tensor("now"), axes).points
+
+    np.testing.assert_allclose(points, expected.transform(matrix.astype("f8")), atol=1e-6)
+    assert axes.explained == pytest.approx(expected.explained_variance_ratio_.sum())
+    np.testing.assert_allclose(embeddings.project(run.tensor("before"), axes).points, points, atol=0.1)
+
+
+def test_tsne_keeps_clusters_apart():
+    clusters = np.random.default_rng(0).normal(size=(40, 5)) + 50 * (np.arange(40) >= 20)[:, None]
+    points = embeddings.tsne(tensorlib.open({"e": clusters}).tensor("e")).points
+    nearest = NearestNeighbors().fit(points).kneighbors(n_neighbors=1)[1][:, 0]
+    assert np.array_equal(nearest >= 20, np.arange(40) >= 20)
+
+
+def test_odd_rows_are_pointed_out(tmp_path):
+    later = MATRIX + 1
+    later[1], later[4], later[7] = 0, later[2], MATRIX[7]
+    run = tensorlib.open(save_all(tmp_path, {"step_0/e": MATRIX, "step_1/e": later}))
+    assert embeddings.odd_rows(run.tensor("e"), run.tensor("e", 0)) == {
+        "zero": [1],
+        "duplicated": [4],
+        "never updated": [7],
+    }
+
+
+def test_the_real_tensorboard_loads_the_projector_export(folder, cli, tmp_path):
+    assert cli("export", folder, "--format", "projector", "--out", tmp_path / "out").status == 0
+    port = free_port()
+    command = [Path(sys.executable).with_name("tensorboard"), "--logdir", tmp_path / "out", "--host", "127.0.0.1"]
+
+    def fetch(route):
+        return urllib.request.urlopen(f"http://127.0.0.1:{port}/data/plugin/projector/{route}", timeout=30).read()
+
+    with running([*command, "--port", port, "--load_fast=false"], f"http://127.0.0.1:{port}/"):
+        until(lambda: json.loads(fetch("runs")))
+        assert fetch("tensor?run=.&name=embedding") == MATRIX.tobytes()
+        lines = fetch("metadata?run=.&name=embedding").decode().split("\n")[:-1]
+    assert (len(lines), lines[3], all(line.strip() for line in lines)) == (11, "NA", True)
+    np.testing.assert_array_equal(tensorlib.open(tmp_path / "out").read("embedding"), MATRIX)
