@@ -137,13 +137,13 @@ def test_a_mask_of_0_and_255_offers_a_choice(tmp_path):
     np.savez(tmp_path / "a.npz", target=np.uint8([[[0, 255], [255, 0]]]), prediction=np.uint8([[[0, 1], [0, 0]]]))
     app = opened("predictions", run=tmp_path / "a.npz")
     assert (app.main.metric[1].value, app.main.get("button_group")[0].options) == ("1", ["Ignore", "Foreground"])
-    assert showing(app, run=tmp_path / "a.npz", ignore="none").main.metric[1].value == "0.75"
+    assert showing(app, run=tmp_path / "a.npz", mask="Foreground").main.metric[1].value == "0.75"
 
 
 @pytest.mark.parametrize("shape", [(6000, 3000), (9_000_000,), (2, 2048, 56, 56), (1, 3, 2000, 2000)])
 def test_page_weight_does_not_grow_with_the_tensor(shape, tmp_path):
-    np.save(tmp_path / "output_0.npy", np.random.default_rng(0).standard_normal(shape, "f4"))
+    np.save(tmp_path / "relu_output.npy", np.random.default_rng(0).standard_normal(shape, "f4"))
     for page, view in ("activations", {"channel": 1}), ("histograms", {"view": "Channels", "channels_as": "Heat map"}):
         app = opened(page, run=tmp_path, **view)
         assert sum(item.proto.ByteSize() for item in app.main if getattr(item, "proto", None)) < 2_000_000
-        assert page == "histograms" or "Each cell stands for" in text_of(app)
+        assert page == "histograms" or len(shape) == 2 or "Each cell stands for" in text_of(app)

@@ -35,6 +35,8 @@ def vectors(tensor: Tensor) -> Array:
         raise TensorlibError(
             f"{tensor.name} has the shape {tensor.shape}. Choose a matrix of up to {MOST_VALUES:,} values."
         )
+    if tensor.dtype in ("float64", "complex128") and (stored.summary(tensor).max_abs or 0) > 1e140:
+        raise TensorlibError(f"{tensor.name} has values above 1e140, whose distances overflow. Choose an earlier step.")
     return as_float(tensor.data.read())
 
 

@@ -1,6 +1,7 @@
 """Reductions that are about weights: dead channels, change, quantisation noise and rank."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -35,7 +36,7 @@ def outlier_channels(weight: Tensor, limits: Thresholds) -> list[int]:
     """Those that reach far beyond the usual channel, the furthest first."""
     largest = np.nan_to_num(stored.channels(weight, weight.channel_axis).max_abs)
     alive = largest[largest > dead_limit(largest, limits)]
-    count = int(np.sum(largest >= limits.outlier_ratio * np.median(alive))) if alive.size else 0
+    count = int(np.sum(largest >= limits.outlier_ratio * statistics.median_low(alive.tolist()))) if alive.size else 0
     return [int(channel) for channel in np.argsort(-largest, kind="stable")[:count]]
 
 
@@ -125,32 +126,36 @@ def matrix(weight: Tensor, axis: int) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Spectrum:
-    singular_values: Array
+    relative: Array  # The singular values, in units of the largest weight.
+    unit: float
+
+    @property
+    def singular_values(self) -> list[float]:
+        return [value * self.unit for value in self.relative.tolist()]
 
     @property
     def stable_rank(self) -> float:
-        values = self.singular_values
-        return float(np.sum((values / values[0]) ** 2)) if values[0] else 0.0
+        return float(np.sum((self.relative / self.relative[0]) ** 2)) if self.relative[0] else 0.0
 
     @property
     def effective_rank(self) -> float:
-        values = self.singular_values[self.singular_values > 0]
+        values = self.relative[self.relative > 0]
         shares = values / values.sum()
         return math.exp(-np.sum(shares * np.log(shares))) if values.size else 0.0
 
 
 @stored.stored(Spectrum)
 def spectrum(weight: Tensor, axis: int) -> Spectrum:
-    rows = matrix(weight, axis)
+    rows, peak = matrix(weight, axis), float(stored.summary(weight).max_abs or 1)
     if rows.size <= 2**16:
-        return Spectrum(np.linalg.svd(rows.astype(np.float64), compute_uv=False))
+        return Spectrum(np.linalg.svd(rows.astype(np.float64) / peak, compute_uv=False), peak)
     # The Gram matrix is many times faster, and right to about 1e-8 of the largest value.
-    tall, peak = rows if len(rows) >= rows.shape[1] else rows.T, float(stored.summary(weight).max_abs or 1)
+    tall = rows if len(rows) >= rows.shape[1] else rows.T
     gram = np.zeros((tall.shape[1],) * 2)
     for start in range(0, len(tall), 4096):
         block = tall[start : start + 4096].astype(np.float64) / peak
         gram += block.T @ block
-    return Spectrum(peak * np.sqrt(np.maximum(np.linalg.eigvalsh(gram)[::-1], 0)))
+    return Spectrum(np.sqrt(np.maximum(np.linalg.eigvalsh(gram)[::-1], 0)), peak)
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,7 +35,7 @@ EFFECTS: dict[str, set[str]] = {
 _CAUSES_IN_LAYER = {
     "frozen": _NO_GRADIENT,
     "exploding-gradient": ("dead-channels",),
-    "low-rank": ("duplicate-channels",),
+    "duplicate-channels": ("low-rank",),
 }
 _PRIORITY = {rule: at for at, rule in enumerate(EFFECTS)}
 

@@ -112,6 +112,8 @@ def _classification(prediction: Array, target: Array | None) -> Answers:
 
 
 def _segmentation(prediction: Array, target: Array | None) -> Answers:
+    if target is not None and target.ndim == 1:  # Pixels in a row, as ids or with a row of scores each.
+        target, prediction = target[None, None], prediction[None, None]
     if target is not None and target.ndim == 2:
         target, prediction = (
             target[None],

@@ -42,8 +42,8 @@ def plan(low: float, high: float, bins: int, whole: bool = False, resolution: fl
         width = math.ceil((high - low + 1) / bins)
         bins = math.ceil((high - low + 1) / width)
         return Plan(low - 0.5, low - 0.5 + bins * width, width, bins)
-    if low == high:
-        margin = max(abs(low) * 2**-7 if low else 0.5, resolution)
+    if high - low < sys.float_info.min:  # Also where the width of a bin would have no reciprocal.
+        margin = max(abs(low) * 2**-7 if low or high else 0.5, resolution)
         low, high = max(low - margin, -sys.float_info.max), min(high + margin, sys.float_info.max)
         return Plan(low, high, high - low, 1)
     bins = max(int(min((high - low) / resolution, bins)), 1)

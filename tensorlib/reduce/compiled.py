@@ -132,14 +132,14 @@ def _scan(values: Array, state: Array, sketch: Array, extremes: Array) -> None:
 
 @_kernel()
 def _locate(block: Array, plan: Array, found: Array) -> None:
-    """Each value's bin, or one more for the very top. Values outside the plan give nonsense."""
+    """Each value's bin, or one more for the very top. A value outside the plan gets any bin, but never none."""
     low, step = plan[LOW], plan[STEP]
-    scale = 1.0 / step
+    scale, top = 1.0 / step, np.uint32(plan[BINS])
     for i in range(block.size):
         value = np.float64(block[i])
         # The nearest edge, and then which side of it: so the counts agree with the edges to the last bit.
         edge = np.rint((value - low) * scale)
-        found[i] = np.int32(edge) - np.int32(value < edge * step + low)
+        found[i] = min(np.uint32(np.int32(edge) - np.int32(value < edge * step + low)), top)
 
 
 @_kernel()

@@ -101,15 +101,15 @@ class Distribution:
         """log10 of the least and greatest magnitudes above zero."""
         keys = (self.summary.sketch_keys & 0x7FFF).astype(np.uint64)
         least = (keys[keys > 0] << state.SKETCH_SHIFT).view(np.float64)
-        largest = self.summary.max_abs or 1.0
-        return math.log10(least.min() if least.size else largest / 1e6), math.log10(largest)
+        largest = math.log10(self.summary.max_abs or 1.0)
+        return math.log10(least.min()) if least.size else largest - 6, largest
 
     def bars(self, span: Range, bins: int, magnitudes: bool = False) -> Bars:
         whole = self.summary.whole and not magnitudes
         low, high = (math.floor(span[0]), math.ceil(span[1])) if whole else span
         edges = binning.plan(low, high, bins, whole).edges
         if magnitudes:
-            sizes = 10 ** np.append(edges[:-1], edges[-1] + 1e-9)
+            sizes = 10 ** np.minimum(np.append(edges[:-1], edges[-1] + 1e-9), 308)
             reached, total = (
                 self.below(sizes) - self.below(-sizes) - self.summary.zeros,
                 self.total - self.summary.zeros,

@@ -26,7 +26,7 @@ class Axis:
 
     def span(self, distributions: Sequence[Distribution]) -> Range:
         low, high = distribution.shared_span(distributions, self.magnitudes, self.full)
-        return (low - 0.25, high + 0.25) if self.magnitudes else (low, high)
+        return (min(low, 307) - 0.25, min(high + 0.25, 308)) if self.magnitudes else (low, high)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +114,7 @@ def channels_by_step(
 def turning_points(values: Array, absent: Array) -> list[tuple[int, int, str]]:
     """The row, column and kind of each channel's first drastic change, which one pixel among thousands would hide."""
     sizes = np.where(absent, np.nan, np.abs(values))
-    usual = float(np.median(sizes[np.isfinite(sizes)])) if np.isfinite(sizes).any() else 0.0
+    usual = float(np.quantile(sizes[np.isfinite(sizes)], 0.5, method="lower")) if np.isfinite(sizes).any() else 0.0
     kinds = {
         "stops being finite": np.isnan(values) & ~absent,
         "goes to zero": sizes == 0,

@@ -8,7 +8,7 @@ from tensorlib.sources import archives, formats, limits
 from tensorlib.sources.blobs import blaming
 from tensorlib.sources.formats import shards
 from tensorlib.sources.steps import without_extension
-from tensorlib.sources.trees import File, Tree
+from tensorlib.sources.trees import File, HeldTree, Tree
 
 TENSOR_FILE = re.compile(
     r"\.(npy|npz|zip|pt|pth|pth\.tar|ckpt|bin|safetensors|h5|hdf5|keras|onnx|gguf|index|index\.json)$|tfevents",
@@ -77,9 +77,9 @@ def _read(file: File, depth: int) -> Iterator[Entry | Skipped]:
     )
 
 
-def _keyed_members(members: Tree, depth: int) -> Iterator[Entry | Skipped]:
+def _keyed_members(members: HeldTree, depth: int) -> Iterator[Entry | Skipped]:
     """An npz: its keys stay as they were written."""
-    for path in members.paths:
+    for path in members.every_path:
         key = without_extension(path)
         try:
             items = listed(File(members, path), depth)

@@ -16,6 +16,7 @@ MOST_BYTES = limits.HEADER_BYTES
 _FILE = re.compile(r"(vocab|token|metadata|labels?|class|words|dict)[^/]*\.(txt|tsv|json)$|\.vocab$", re.IGNORECASE)
 _NOT_LABELS = re.compile(r"_config\.json$|special_tokens|added_tokens|metadata\.json$")
 _COUNTED = re.compile(r"(.+)[ \t](-?[0-9][0-9.,e+-]*)", re.DOTALL)
+_LABEL_COLUMNS = {"token", "word", "label", "name", "text"}
 _BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
@@ -68,16 +69,19 @@ def _from_lines(file: str, text: str, rows: int | None) -> Labels:
     lines = [line.removesuffix("\r") or line for line in lines]
     if not lines[-1]:
         lines.pop()
-    while lines and lines[-1] in ("", "\r") and (rows is None or len(lines) != rows):
+    with_blanks = list(lines)
+    while lines and lines[-1] in ("", "\r"):
         lines.pop()
     counted = [found for line in lines if (found := _COUNTED.fullmatch(line)) and line.count("\t") <= 1]
     # "class 0", "class 1"… are names, not one token with many counts.
     if len(counted) == len(lines) and len({found[1] for found in counted}) > len(lines) / 2:
         return Labels(file, [found[1] for found in counted], {"count": [found[2] for found in counted]})
     if sum("\t" in line.strip("\t") or line.count("\t") > 1 for line in lines[:2]) < 1 or len(lines) < 2:
-        return Labels(file, lines)
+        return Labels(file, with_blanks if len(with_blanks) == rows and lines else lines)  # A token may be empty.
     header, *table = (line.split("\t") for line in lines)
-    if len(lines) == rows:  # Nothing to spare for a header.
+    if len(lines) == rows and not _LABEL_COLUMNS & {
+        name.strip().lower() for name in header
+    }:  # Nothing to spare for a header.
         header, table = [f"column {at + 1}" for at in range(len(header))], [header, *table]
     if uneven := next((at for at, row in enumerate(table) if len(row) > len(header)), None):
         raise SourceError(
@@ -88,7 +92,7 @@ def _from_lines(file: str, text: str, rows: int | None) -> Labels:
         for at, name in enumerate(header)
     }
     named = next(
-        (key for key in columns if key.strip().lower() in ("token", "word", "label", "name", "text")),
+        (key for key in columns if key.strip().lower() in _LABEL_COLUMNS),
         next(iter(columns)),
     )
     return Labels(file, columns.pop(named), columns)

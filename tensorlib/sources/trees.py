@@ -164,6 +164,7 @@ class HeldTree(Tree):
     def __init__(self, location: str, files: Mapping[str, Callable[[], Blob]]) -> None:
         super().__init__(location)
         self._files = files
+        self.every_path = list(files)  # With the hidden ones.
 
     def _list(self) -> list[str]:
         return [path for path in self._files if not any(map(is_hidden, path.split("/")))]

@@ -15,7 +15,7 @@ from playwright.sync_api import sync_playwright
 
 ROOT = Path(__file__).parents[2]
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-_IDLE = """() => document.querySelector('[data-testid=stApp]')?.dataset.testScriptState === 'notRunning'
+IDLE = """() => document.querySelector('[data-testid=stApp]')?.dataset.testScriptState === 'notRunning'
     && document.querySelector('[data-testid=stMain] [data-testid=stElementContainer]')
     && !document.querySelector('[data-testid=stSkeleton], [data-stale=true]')"""
 
@@ -59,21 +59,24 @@ def running(command, ready_url=None, env=None, cwd=ROOT):
 
 
 @contextmanager
-def app(*paths, env=None, script=ROOT / "app.py"):
+def app(*paths, env=None, script=ROOT / "app.py", cwd=ROOT):
     port = free_port()
     command = [sys.executable, "-m", "streamlit", "run", script, f"--server.port={port}", "--server.headless=true"]
     url = f"http://127.0.0.1:{port}"
-    with running([*command, "--", *paths], f"{url}/_stcore/health", env) as process:
+    with running([*command, "--", *paths], f"{url}/_stcore/health", env, cwd) as process:
         process.url = url
         yield process
 
 
+def chromium_path():
+    """The one on PATH. None stands for the one that `playwright install` fetched; without either, tests fail."""
+    return next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+
+
 @contextmanager
 def chromium():
-    """The one on PATH, or else the one that `playwright install` fetched. Without either, this fails."""
-    path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=QUIET)
+        browser = playwright.chromium.launch(executable_path=chromium_path(), args=QUIET)
         yield browser
         browser.close()
 
@@ -90,7 +93,7 @@ def settle(page):
     """Wait for the script to finish, and fail on any exception that it or the browser showed."""
     for _ in range(2):
         page.wait_for_timeout(250)
-        page.wait_for_function(_IDLE)
+        page.wait_for_function(IDLE)
     assert not page.get_by_test_id("stException").all_inner_texts()
     assert not page.errors
     return page

@@ -112,7 +112,7 @@ def over_steps(view: View, tensor: Tensor) -> None:
     )
     known = values[~absent & np.isfinite(values)]
     # Once a channel blows up, a linear scale would show nothing else.
-    wide = known.size and known.min() >= 0 and known.max() > 100 * np.median(known) > 0
+    wide = known.size and known.min() >= 0 and known.max() / 100 > np.quantile(known, 0.5, method="lower") > 0
     steps = [one.step for one in history]
 
     def open_it(cell: list[int]) -> None:

@@ -1,5 +1,6 @@
 """The sections of the compare page."""
 
+import re
 from dataclasses import asdict
 
 import streamlit as st
@@ -25,7 +26,7 @@ _NO_ERROR = 1e-9
 def choose_sides(view: View) -> tuple[Side, Side] | None:
     others = [location for location in view.known_runs if location != view.location]
     typed = [params.get("b")] if params.get("b") not in ("", _SAME, *others) else []
-    siblings = [location for location in others if location.rpartition("/")[0] == view.location.rpartition("/")[0]]
+    siblings = [location for location in others if _folder(location) == _folder(view.location)]
     titles = shell.run_titles([*others, *typed]) | {_SAME: "This run"}
     location = params.select(
         "Compare with", "b", [*others, *typed, _SAME], (siblings or [_SAME])[0], format_func=titles.get, accept_new_options=True,
@@ -47,6 +48,10 @@ def choose_sides(view: View) -> tuple[Side, Side] | None:
         default = next(name for name in workers if (name != view.worker) == by_worker or view.worker not in workers)
         worker = params.select("Worker of B", "worker_b", workers, default, width=140)
     return Side(view.run, step_a, view.worker), Side(other, step_b, worker)
+
+
+def _folder(location: str) -> str:
+    return re.sub(r"[^/:]*$", "", location)
 
 
 def _step(label: str, key: str, steps: list[int], default: int | None) -> int | None:

@@ -42,7 +42,7 @@ def axes_control(tensor: Tensor) -> tuple[Axes, dict[int, int]]:
     """What each axis is drawn as, and where the others are sliced."""
     rank = len(tensor.shape)
     axes, given = tiles.guess_axes(tensor), params.get("axes").split(",")
-    if len(given) == rank:
+    if params.get("axes") and len(given) == rank:
         axes = Axes(
             **{
                 part: axis
@@ -131,7 +131,7 @@ def one_tensor(
         with side:
             _input(beside, 128)
             _prediction(beside, 128)
-    if selected is not None and axes.channel is not None:
+    if selected is not None and axes.channel is not None and tensor.data.size:
         _enlarged(
             tensor,
             cached.get(_cut, tensor, axes, sample, at, [selected], tiles.MOST_CELLS // 4),

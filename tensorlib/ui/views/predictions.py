@@ -133,13 +133,10 @@ def _strip(
 
 def show(view: View, triplet: Triplet, prediction: Tensor, look: Look) -> None:
     scored = cached.get(_scored, view.run, triplet, prediction, look, doing="Scoring")
-    if scored.binary_mask:
-        params.segments(
-            "The target holds only 0 and 255. 255 means",
-            "ignore",
-            ["255", _NONE],
-            format_func={"255": "Ignore", _NONE: "Foreground"}.get,
-        )
+    question = "The target holds only 0 and 255. 255 means"
+    if scored.binary_mask and params.segments(question, "mask", ["Ignore", "Foreground"]) == "Foreground":
+        look = replace(look, ignore=None)
+        scored = cached.get(_scored, view.run, triplet, prediction, look, doing="Scoring")
     if scored.scores:
         _metrics(view, triplet, scored.scores, scored.size, look)
     else:

@@ -186,7 +186,7 @@ def singular_values(weights: Sequence[Tensor]) -> None:
     weight = pick_tensor(matrices, label="Weight")
     describe(weight, "as a matrix of output channels by the rest")
     spectrum = cached.get(measures.spectrum, weight, weight.channel_axis, doing="Decomposing")
-    values = spectrum.singular_values.tolist()
+    values = spectrum.singular_values
     with st.container(horizontal=True, gap="large", vertical_alignment="bottom"):
         st.metric("Stable rank", f"{spectrum.stable_rank:.2f}", width="content")
         st.metric("Effective rank", f"{spectrum.effective_rank:.1f}", width="content")

@@ -1,0 +1,18 @@
+"""python -m benchmarks [NAME...]"""
+
+import importlib
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+NAMES = ["kernels", "trial", "pictures", "recorder", "launch", "large", "long", "visitors", "faults"]
+
+print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+for name in sys.argv[1:] or NAMES:
+    print(f"\n{name}")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TENSORLOUPE_CACHE"] = f"{folder}/cache"
+        for work, result in importlib.import_module(f"benchmarks.{name}").measure(Path(folder)):
+            print(f"  {work}: {result}", flush=True)
