@@ -1,8 +1,10 @@
 """Statistics of a trial of 100 tensors by 100 steps, beside the real smdebug with numpy."""
 
 import itertools
+import statistics
+import sys
 
-from benchmarks.timing import COMMAND, medians, process
+from benchmarks.timing import medians, process
 from tests.support.app import ROOT
 
 PYTHON = ROOT / ".venv-smdebug/bin/python"
@@ -17,18 +19,28 @@ for _ in range(100):
 hook.close()
 """
 READ = """
-import sys
+import sys, time
 sys.modules["torch"] = None  # It would import torch, which reading doesn't need.
 import numpy as np
 from smdebug.trials import create_trial
+started = time.perf_counter()
 trial, count = create_trial(sys.argv[1]), 0
 for name in trial.tensor_names():
     tensor = trial.tensor(name)
     for step in tensor.steps():
         x = tensor.value(step)
-        x.min(), x.max(), x.mean(), x.std(), np.histogram(x, 256)
+        x.min(), x.max(), x.mean(), x.std(), np.isnan(x).sum(), np.isinf(x).sum(), (x == 0).sum()
         count += 1
 assert count == 10_000
+open(sys.argv[2], "a").write(f"{time.perf_counter() - started} ")
+"""
+OURS = """
+import sys, time, numpy, tensorlib
+from tensorlib.cli import main
+tensorlib.summarize(numpy.float32([1]))  # Imports numba.
+started = time.perf_counter()
+main(["stats", sys.argv[1], "--json"])
+open(sys.argv[2], "a").write(f"{time.perf_counter() - started} ")
 """
 
 
@@ -36,8 +48,12 @@ def measure(folder):
     process([PYTHON, "-c", WRITE, folder / "trial"], NO_CLOUD)
     caches = (str(folder / f"cache{at}") for at in itertools.count())
     ours, theirs = medians(
-        lambda: process([*COMMAND, "stats", folder / "trial", "--json"], {"TENSORLOUPE_CACHE": next(caches)}),
-        lambda: process([PYTHON, "-c", READ, folder / "trial"], NO_CLOUD),
-        rounds=3,
+        lambda: process(
+            [sys.executable, "-c", OURS, folder / "trial", folder / "ours"], {"TENSORLOUPE_CACHE": next(caches)}
+        ),
+        lambda: process([PYTHON, "-c", READ, folder / "trial", folder / "theirs"], NO_CLOUD),
+        rounds=5,
     )
     yield "whole commands, with an empty store", f"{theirs / ours:.1f}× smdebug ({ours:.2f} and {theirs:.2f} s)"
+    ours, theirs = (statistics.median(map(float, (folder / name).read_text().split())) for name in ("ours", "theirs"))
+    yield "after the imports of both", f"{theirs / ours:.1f}× smdebug ({ours:.2f} and {theirs:.2f} s)"

@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cache
 from types import ModuleType
@@ -208,6 +208,11 @@ class Summary:
     # How many values share each pattern of 16 leading float64 bits: a histogram on edges that never move.
     sketch_keys: Array = field(default_factory=_no_numbers, repr=False)
     sketch_counts: Array = field(default_factory=_no_numbers, repr=False)
+
+    def bare(self) -> Summary:
+        """Without the histograms."""
+        nothing = _no_numbers()
+        return replace(self, counts=nothing, edges=nothing, sketch_keys=nothing, sketch_counts=nothing)
 
     @property
     def non_finite(self) -> int:

@@ -105,7 +105,7 @@ def _pair(a: Tensor, b: Tensor, tolerance: Tolerance) -> Pair:
 
 
 def _by_figures(a: Tensor, b: Tensor, tolerance: Tolerance) -> tuple[difference.Difference, str]:
-    ours, theirs = stored.summary(a), stored.summary(b)
+    ours, theirs = stored.figures(a), stored.figures(b)
     both = [(getattr(ours, key), getattr(theirs, key)) for key in ("min", "max", "mean", "std", "norm")]
     known = [(x, y) for x, y in both if x is not None and y is not None]
     rtol = (

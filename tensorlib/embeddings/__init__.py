@@ -35,7 +35,7 @@ def vectors(tensor: Tensor) -> Array:
         raise TensorlibError(
             f"{tensor.name} has the shape {tensor.shape}. Choose a matrix of up to {MOST_VALUES:,} values."
         )
-    if tensor.dtype in ("float64", "complex128") and (stored.summary(tensor).max_abs or 0) > 1e140:
+    if tensor.dtype in ("float64", "complex128") and (stored.figures(tensor).max_abs or 0) > 1e140:
         raise TensorlibError(f"{tensor.name} has values above 1e140, whose distances overflow. Choose an earlier step.")
     return as_float(tensor.data.read())
 
@@ -138,7 +138,7 @@ class Axes:
 def last_finite(history: Sequence[Tensor]) -> int:
     """Where in a tensor's history to take the map's axes from."""
     return next(
-        (at for at in reversed(range(len(history))) if not stored.summary(history[at]).non_finite), len(history) - 1
+        (at for at in reversed(range(len(history))) if not stored.figures(history[at]).non_finite), len(history) - 1
     )
 
 

@@ -40,7 +40,7 @@ def statistics(
 ) -> tuple[list[Row], list[Skipped]]:
     def rows(tensor: Tensor) -> list[Row]:
         if axis is None:
-            return [row(tensor, stored.summary(tensor))]
+            return [row(tensor, stored.figures(tensor))]
         return [
             row(tensor, summary, channel) for channel, summary in enumerate(summaries.of_channels(tensor.data, axis, 1))
         ]

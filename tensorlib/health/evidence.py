@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
@@ -19,7 +19,6 @@ Result = TypeVar("Result")
 Series = list[Tensor]  # One tensor, over steps.
 
 _EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
-_NOTHING = np.zeros(0, np.int64)
 
 
 class LacksData(Exception):
@@ -79,13 +78,7 @@ class Evidence:
         self.silent_from: float = np.inf
         self._figures: dict[Tensor, Summary] = {}
         tensors = run.tensors()
-
-        def figures(tensor: Tensor) -> Summary:  # Without the histograms, which a long run couldn't hold.
-            return replace(
-                stored.summary(tensor), counts=_NOTHING, edges=_NOTHING, sketch_keys=_NOTHING, sketch_counts=_NOTHING
-            )
-
-        for tensor, result in zip(tensors, stored.for_each(figures, tensors, progress), strict=True):
+        for tensor, result in zip(tensors, stored.for_each(stored.figures, tensors, progress), strict=True):
             if isinstance(result, Skipped):
                 self.unreadable.append(result)
             else:

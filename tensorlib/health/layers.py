@@ -55,7 +55,7 @@ def dead_along(tensor: Tensor, axis: int | None) -> list[int]:
 def layers(weights: Sequence[Tensor], limits: Thresholds, progress: Progress = no_progress) -> list[Layer | Skipped]:
     def described(weight: Tensor) -> Layer:
         bias = _bias_of(weight)
-        figures, bias_figures = stored.summary(weight), stored.summary(bias) if bias else None
+        figures, bias_figures = stored.figures(weight), stored.figures(bias) if bias else None
         return Layer(
             weight.layer,
             weight.name,
@@ -123,7 +123,7 @@ class StepMap:
 
 
 def _figure(read: Callable[[Summary], float | None]) -> Callable[[Tensor | None, Tensor], float | None]:
-    return lambda _, tensor: np.nan if (figures := stored.summary(tensor)).non_finite else read(figures)
+    return lambda _, tensor: np.nan if (figures := stored.figures(tensor)).non_finite else read(figures)
 
 
 MEASURES: dict[str, Callable[[Tensor | None, Tensor], float | None]] = {
@@ -132,7 +132,7 @@ MEASURES: dict[str, Callable[[Tensor | None, Tensor], float | None]] = {
     "share of zeros": _figure(lambda s: s.zeros / s.count if s.count and s.counted else None),
     "norm": _figure(lambda s: s.norm),
     "update ratio": lambda before, after: (
-        np.nan if stored.summary(after).non_finite else measures.update_ratio(before, after) if before else None
+        np.nan if stored.figures(after).non_finite else measures.update_ratio(before, after) if before else None
     ),
 }
 
@@ -179,6 +179,6 @@ def last_sound_step(run: Run, mode: str | None, worker: str | None) -> int:
 
     def is_broken(step: int) -> bool:
         losses = [t for t in run.tensors(None, step, mode, worker) if t.role is Role.LOSS and t.is_scalar]
-        return any(isinstance(s, Summary) and s.non_finite for s in stored.for_each(stored.summary, losses))
+        return any(isinstance(s, Summary) and s.non_finite for s in stored.for_each(stored.figures, losses))
 
     return steps[bisect_left(steps, True, key=is_broken) - 1] if is_broken(steps[-1]) else steps[-1]

@@ -64,7 +64,7 @@ def update_ratio(before: Tensor, after: Tensor) -> float | None:
     """The norm of a weight's change, over its own norm."""
     if not (before.has_values and after.has_values) or before.shape != after.shape:
         return None
-    norm = stored.summary(before).norm
+    norm = stored.figures(before).norm
     ratio = change(before, after).norm / norm if norm else math.nan
     return ratio if math.isfinite(ratio) else None
 
@@ -86,7 +86,7 @@ class Fitness:
 @stored.stored(Fitness)
 def fitness(weight: Tensor, axis: int) -> Fitness:
     """Signal to quantisation noise. Integers are symmetric, float8 is e4m3 scaled to the tensor, and floats saturate."""
-    peak = float(stored.summary(weight).max_abs or 0)
+    peak = float(stored.figures(weight).max_abs or 0)
     if not peak:
         return Fitness([math.inf] * len(FORMATS))
 
@@ -146,7 +146,7 @@ class Spectrum:
 
 @stored.stored(Spectrum)
 def spectrum(weight: Tensor, axis: int) -> Spectrum:
-    rows, peak = matrix(weight, axis), float(stored.summary(weight).max_abs or 1)
+    rows, peak = matrix(weight, axis), float(stored.figures(weight).max_abs or 1)
     if rows.size <= 2**16:
         return Spectrum(np.linalg.svd(rows.astype(np.float64) / peak, compute_uv=False), peak)
     # The Gram matrix is many times faster, and right to about 1e-8 of the largest value.

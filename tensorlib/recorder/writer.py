@@ -15,7 +15,10 @@ from torch import nn
 
 from tensorlib.model import TensorlibError
 from tensorlib.recorder.capture import Captured
+from tensorlib.reduce.summaries import of_data
 from tensorlib.sources import recording
+from tensorlib.sources.arrays import Held
+from tensorlib.sources.memory import as_array
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding)
@@ -109,9 +112,7 @@ class Writer:
 
 
 def _summary(item: Captured) -> dict[str, Any]:
-    from tensorlib.reduce.summaries import summarize
-
-    summary = summarize(item.value)
+    summary = of_data(Held(as_array(item.value)), 256, sketch=True)
     figures = {
         key: getattr(summary, key) for key in ("count", "nan", "posinf", "neginf", "zeros", "min", "max", "mean", "std")
     }

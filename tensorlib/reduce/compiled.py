@@ -51,30 +51,37 @@ def _gap(value: Any, shift: Any) -> Any:
     return value - shift
 
 
-@_kernel(fastmath={"reassoc", "nsz"})
-def _sums(block: Array, shift: Any) -> tuple[float, float, float, float]:
-    total = squares = magnitude = zeros = 0.0
+@_kernel(fastmath={"reassoc", "nsz", "contract"})
+def _sums(block: Array, shift: Any) -> tuple[float, float]:
+    total = squares = 0.0
     for i in range(block.size):
-        value = np.float64(block[i])
-        gap = _gap(value, shift)
+        gap = _gap(np.float64(block[i]), shift)
         total += gap
         squares += gap * gap
-        magnitude += abs(value)
-        zeros += 1.0 if value == 0 else 0.0
-    return total, squares, magnitude, zeros
+    return total, squares
+
+
+@_kernel(fastmath={"reassoc", "nsz"})
+def _magnitude(block: Array) -> float:
+    total = 0.0
+    for i in range(block.size):
+        total += abs(np.float64(block[i]))
+    return total
 
 
 @_kernel()
-def _extremes(bits: Array, found: Array) -> None:
-    """The least and greatest of finite floats. Their bits are compared, since integer comparisons vectorise."""
+def _extremes(bits: Array, found: Array) -> int:
+    """Finds the least and greatest floats, and counts the zeros. By their bits, since that vectorises."""
     whole = bits.dtype.type
     magnitude = whole(np.iinfo(bits.dtype).max)
-    low, high = magnitude, whole(-magnitude - 1)
+    low, high, zeros = magnitude, whole(-magnitude - 1), whole(0)
     for i in range(bits.size):
         key = whole(bits[i] ^ magnitude) if bits[i] < 0 else bits[i]
         low, high = min(low, key), max(high, key)
+        zeros = whole(zeros + whole(whole(bits[i] & magnitude) == 0))
     found[0] = low ^ magnitude if low < 0 else low
     found[1] = high ^ magnitude if high < 0 else high
+    return int(zeros)
 
 
 @_kernel()
@@ -89,13 +96,13 @@ def _keep_finite(block: Array, kept: Array, figures: Array) -> int:
     return count
 
 
-def scan(values: Array, state: Array, sketch: Array) -> None:
+def scan(values: Array, state: Array, sketch: Array, magnitudes: bool) -> None:
     """Add the values to each channel's figures, and to the sketch unless that is empty."""
-    _scan(values, state, sketch, np.empty(2, np.int32 if values.itemsize == 4 else np.int64))
+    _scan(values, state, sketch, magnitudes, np.empty(2, np.int32 if values.itemsize == 4 else np.int64))
 
 
 @_kernel()
-def _scan(values: Array, state: Array, sketch: Array, extremes: Array) -> None:
+def _scan(values: Array, state: Array, sketch: Array, magnitudes: bool, extremes: Array) -> None:
     outer, channels, inner = values.shape
     kept = np.empty(BLOCK, values.dtype)
     ends = extremes.view(values.dtype)
@@ -105,21 +112,20 @@ def _scan(values: Array, state: Array, sketch: Array, extremes: Array) -> None:
         figures = state[row % channels]
         for start in range(0, inner, BLOCK):
             block = values[row // channels, row % channels, start : start + BLOCK]
-            shift = np.float64(block[0])
-            total, squares, magnitude, zeros = _sums(block, shift)
-            if not np.isfinite(magnitude):
+            zeros = _extremes(block.view(extremes.dtype), extremes)
+            if not (np.isfinite(ends[0]) and np.isfinite(ends[1])):  # NaN sorts outermost too.
                 block = kept[: _keep_finite(block, kept, figures)]
                 if block.size == 0:
                     continue
-                shift = np.float64(block[0])
-                total, squares, magnitude, zeros = _sums(block, shift)
-            _extremes(block.view(extremes.dtype), extremes)
+                _extremes(block.view(extremes.dtype), extremes)
+            shift = np.float64(block[0])
+            total, squares = _sums(block, shift)
             share = block.size / (figures[FINITE] + block.size)
             gap = shift + total / block.size - figures[MEAN]
             figures[SQUARES] += max(squares - total * total / block.size, 0.0) + gap * gap * figures[FINITE] * share
             figures[MEAN] += gap * share
             figures[FINITE] += block.size
-            figures[ABS_SUM] += magnitude
+            figures[ABS_SUM] += _magnitude(block) if magnitudes else np.nan
             figures[ZEROS] += zeros
             figures[MIN] = min(figures[MIN], ends[0])
             figures[MAX] = max(figures[MAX], ends[1])
@@ -132,9 +138,9 @@ def _scan(values: Array, state: Array, sketch: Array, extremes: Array) -> None:
 
 @_kernel()
 def _locate(block: Array, plan: Array, found: Array) -> None:
-    """Each value's bin, or one more for the very top. A value outside the plan gets any bin, but never none."""
+    """Each value's bin. A value outside the plan gets any bin, but never none."""
     low, step = plan[LOW], plan[STEP]
-    scale, top = 1.0 / step, np.uint32(plan[BINS])
+    scale, top = 1.0 / step, np.uint32(plan[BINS] - 1)
     for i in range(block.size):
         value = np.float64(block[i])
         # The nearest edge, and then which side of it: so the counts agree with the edges to the last bit.
@@ -155,19 +161,20 @@ def _mark_strays(block: Array, plan: Array, slots: int, found: Array) -> None:
 def count_bins(values: Array, plans: Array, counts: Array, strays: bool) -> None:
     """Add the values to each channel's bins. Without `strays`, all must be finite and inside their plan."""
     outer, channels, inner = values.shape
-    slots = counts.shape[1] + 1  # With one for the very top.
+    slots = counts.shape[1]
     found = np.empty(BLOCK, np.uint32)
-    # Four tables, so that a run of equal values (a ReLU's zeros) doesn't wait on one counter.
-    tables = np.empty((4, slots), np.int32)
-    first, second, third, fourth = tables[0], tables[1], tables[2], tables[3]
+    # Four tables, so that a run of equal values (a ReLU's zeros) doesn't wait on one counter. They pay in long rows.
+    tables = np.zeros((4, slots), np.int64)
+    apart = outer * inner >= 16 * slots
     for channel in range(channels):
-        tables[:] = 0
+        own, plan = counts[channel], plans[channel]
+        first, second, third, fourth = (tables[0], tables[1], tables[2], tables[3]) if apart else (own, own, own, own)
         for row in range(outer):
             for start in range(0, inner, BLOCK):
                 block = values[row, channel, start : start + BLOCK]
-                _locate(block, plans[channel], found)
+                _locate(block, plan, found)
                 if strays:
-                    _mark_strays(block, plans[channel], slots, found)
+                    _mark_strays(block, plan, slots, found)
                 for i in range(block.size // 4):
                     first[found[4 * i]] += 1
                     second[found[4 * i + 1]] += 1
@@ -175,9 +182,10 @@ def count_bins(values: Array, plans: Array, counts: Array, strays: bool) -> None
                     fourth[found[4 * i + 3]] += 1
                 for i in range(block.size // 4 * 4, block.size):
                     first[found[i]] += 1
-        top = int(plans[channel, BINS])
-        for slot in range(slots):
-            counts[channel, slot - (slot >= top)] += first[slot] + second[slot] + third[slot] + fourth[slot]
+        if apart:
+            for slot in range(slots):
+                own[slot] += first[slot] + second[slot] + third[slot] + fourth[slot]
+            tables[:] = 0
 
 
 @_kernel()

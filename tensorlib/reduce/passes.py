@@ -84,14 +84,14 @@ class Passes:
             return [work(self._pieces[0], self._read(self._pieces[0]))]
         return parallel(lambda piece: work(piece, self._read(piece)), self._pieces, threads=self._threads)
 
-    def scan(self, sketch: bool = False) -> tuple[Array, Array]:
+    def scan(self, sketch: bool = False, magnitudes: bool = True) -> tuple[Array, Array]:
         """Each channel's running figures, and the sketch of all values if asked for."""
         kernel = kernels.get(self._size).scan
         sketches = _PerThread((state.SKETCH_SIZE if sketch else 0,))
 
         def scanned(piece: Piece, values: Array) -> Array:
             figures = state.empty(piece.shape[1])
-            kernel(self._floats(values), figures, sketches.mine() if sketch else _NO_SKETCH)
+            kernel(self._floats(values), figures, sketches.mine() if sketch else _NO_SKETCH, magnitudes)
             return figures
 
         parts = self.each(scanned)

@@ -1,7 +1,7 @@
 """Many histograms at once: of several tensors, of one tensor's steps, or of its channels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -38,11 +38,6 @@ class Sketched:
     percentiles: list[float]
 
 
-def _bare(summary: Summary) -> Summary:
-    nothing = np.zeros(0, np.int64)
-    return replace(summary, counts=nothing, edges=nothing, sketch_keys=nothing, sketch_counts=nothing)
-
-
 def percentiles(found: Distribution) -> list[float]:
     low, high = found.span()
     return [low, *found.quantiles([share / 100 for share in PERCENTILES[1:-1]]).tolist(), high] if found.total else []
@@ -60,7 +55,7 @@ def sketched(
         else Sketched(
             t.name,
             t.step,
-            _bare(found.summary),
+            found.summary.bare(),
             found.bars(span or axis.span([found]), axis.bins, axis.magnitudes),
             percentiles(found),
         )
@@ -74,7 +69,7 @@ def exact(tensors: Sequence[Tensor], axis: Axis, progress: Progress = no_progres
     spans = [axis.span([Distribution(summary)]) for summary in found if summary.counts.any()] or [(0.0, 1.0)]
     span = min(low for low, _ in spans), max(high for _, high in spans)
     bars = parallel(lambda tensor: stored.bars(tensor, span, axis.bins, axis.magnitudes), tensors, progress)
-    return list(zip(map(_bare, found), bars, strict=True))
+    return list(zip(map(Summary.bare, found), bars, strict=True))
 
 
 def of_channels(

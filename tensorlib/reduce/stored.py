@@ -9,10 +9,8 @@ from tensorlib.model import Data, Progress, Skipped, Summary, TensorlibError, no
 from tensorlib.reduce import distribution, store, summaries
 from tensorlib.reduce.distribution import Bars, Range
 from tensorlib.reduce.engine import THREADS, parallel
-from tensorlib.reduce.passes import take
 from tensorlib.reduce.summaries import Channels
 from tensorlib.run import Tensor
-from tensorlib.sources.arrays import Held
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -60,9 +58,21 @@ def summary(tensor: Tensor) -> Summary:
     return summaries.of_data(content, BINS, sketch=True) if isinstance(content, Data) else summaries.of_saved(content)
 
 
+def figures(tensor: Tensor) -> Summary:
+    """A summary without its histograms, which takes one pass instead of two and little memory to hold."""
+    content = tensor.entry.content
+    if not isinstance(content, Data):
+        return summary(tensor).bare()
+    if content.size <= _SMALL and not content.files[0].slow:  # Reading it again is faster than the store.
+        return summaries.of_data(content, 0)
+    key = key_for(summary, tensor)
+    whole = store.current().get(key) if key else None
+    return Summary(**store.decode(whole)).bare() if whole else _figures(tensor)
+
+
 @stored(Summary)
-def channel_summary(tensor: Tensor, axis: int, channel: int) -> Summary:
-    return summaries.of_data(Held(take(tensor.data, axis, [channel])), BINS, sketch=True)
+def _figures(tensor: Tensor) -> Summary:
+    return summaries.of_data(tensor.data, 0).bare()
 
 
 @stored(Channels)

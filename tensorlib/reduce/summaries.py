@@ -32,14 +32,17 @@ def summarize_channels(array: Any, axis: int, bins: int = 256) -> list[Summary]:
 
 
 def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:
+    """With no bins, it takes one pass and has no histogram. Only then, or with the sketch, is there a mean_abs."""
     whole = is_whole(data.dtype)
     with passes.over(data) as values:
         if data.size >= _PATTERNS_FROM and item_size(data.dtype) <= 2:
-            return _of_patterns(values.count_patterns(item_size(data.dtype)), data.dtype, bins)
-        state, table = values.scan(sketch)
+            return _of_patterns(values.count_patterns(item_size(data.dtype)), data.dtype, bins or 1)
+        state, table = values.scan(sketch, magnitudes=sketch or not bins)
         figures = state[0].tolist()
         if _is_extreme(figures, whole):
-            summary = _of_huge_integers(values, figures, bins) if whole else _rescaled(values, figures, bins)
+            summary = (_of_huge_integers if whole else _rescaled)(values, figures, bins or 1)
+        elif not bins:
+            summary = _summary(figures, whole, _NO_BINS, _NO_COUNTS)
         else:
             plan = _plan(figures, bins, whole)
             counts = values.count_bins(np.array([plan], float), bins, strays=figures[s.FINITE] < data.size)
@@ -53,7 +56,7 @@ def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:
 def of_channels(data: Data, axis: int, bins: int) -> list[Summary]:
     axis, whole = checked_axis(data, axis), is_whole(data.dtype)
     with passes.over(data, axis) as values:
-        rows = values.scan()[0].tolist()
+        rows = values.scan(magnitudes=False)[0].tolist()
         extreme = [_is_extreme(figures, whole) for figures in rows]
         plans = [
             _NO_BINS if apart else _plan(figures, bins, whole) for figures, apart in zip(rows, extreme, strict=True)
@@ -131,7 +134,7 @@ class Channels:
 def channel_figures(data: Data, axis: int) -> Channels:
     axis = checked_axis(data, axis)
     with passes.over(data, axis) as values:
-        state = values.scan()[0]
+        state = values.scan(magnitudes=False)[0]
     with np.errstate(all="ignore"):
         figures = np.stack([*state.T[[s.MIN, s.MAX, s.MEAN]], np.sqrt(state[:, s.SQUARES] / state[:, s.FINITE])])
     figures[:, state[:, s.FINITE] == 0] = np.nan
@@ -143,6 +146,7 @@ def channel_figures(data: Data, axis: int) -> Channels:
 
 
 _NO_BINS = binning.Plan(0, 1, 1, 1)
+_NO_COUNTS = np.zeros(0, np.int64)
 
 
 def _plan(figures: list[float], bins: int, whole: bool) -> binning.Plan:
@@ -177,7 +181,7 @@ def _summary(figures: list[float], whole: bool, plan: binning.Plan, counts: Arra
         std,
         counts[: plan.bins],
         plan.edges,
-        abs_sum / finite,
+        None if math.isnan(abs_sum) else abs_sum / finite,
         norm,
         whole,
     )
@@ -246,6 +250,6 @@ def _of_huge_integers(values: passes.Passes, rough: list[float], bins: int) -> S
         max=high,
         mean=mean,
         edges=edges,
-        mean_abs=rough[s.ABS_SUM] / finite,
+        mean_abs=None if math.isnan(rough[s.ABS_SUM]) else rough[s.ABS_SUM] / finite,
         norm=norm,
     )

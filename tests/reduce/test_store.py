@@ -34,7 +34,7 @@ def mean_of(folder):
 
 def test_another_process_has_done_the_work(tmp_path, computed):
     folder = save_all(tmp_path / "run", {"w": [1.0, 3.0]})
-    subprocess.run([sys.executable, "-m", "tensorlib.cli", "stats", folder], check=True, capture_output=True)
+    subprocess.run([sys.executable, "-m", "tensorlib.cli", "index", folder], check=True, capture_output=True)
     assert (mean_of(folder), computed) == (2, [])
 
 

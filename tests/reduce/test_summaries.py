@@ -37,7 +37,7 @@ def agrees_with_numpy(summary, array):
     assert (summary.min, summary.max) == (finite.min(), finite.max())
     assert summary.std == pytest.approx(finite.std(), rel=1e-9, abs=1e-14 * summary.max_abs)
     assert summary.mean == pytest.approx(finite.mean(), rel=1e-12, abs=1e-12 * summary.std)
-    assert summary.mean_abs == pytest.approx(np.abs(finite).mean())
+    assert summaries.of_data(Held(array), 0).mean_abs == pytest.approx(np.abs(finite).mean())
     assert np.all(np.diff(summary.edges) > 0)
     assert_array_equal(summary.counts, np.histogram(finite, summary.edges)[0])
 

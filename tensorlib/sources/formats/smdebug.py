@@ -11,7 +11,7 @@ import numpy as np
 from tensorlib.model import Data, Entry, Layout, Role, Saved, Shape, Skipped, SourceError, TensorlibError
 from tensorlib.roles import guess_role
 from tensorlib.run import MODES, Contents, Frame
-from tensorlib.sources.arrays import checked_shape
+from tensorlib.sources.arrays import Raw, checked_shape
 from tensorlib.sources.blobs import Blob, MemoryBlob, blaming
 from tensorlib.sources.formats import events
 from tensorlib.sources.protobuf import Message
@@ -44,12 +44,22 @@ class _Index:
     shapes: dict[str, Shape]
 
 
+@dataclass(frozen=True)
+class _Opening:
+    """The bytes of a record from its name to its values. They repeat at every step, so they are parsed once."""
+
+    content: bytes
+    shape: Shape
+    dtype: str
+
+
 class _Trial:
     def __init__(self, tree: Tree, root: str, paths: list[str]) -> None:
         self._tree, self._root = tree, root
         self.damaged: list[Skipped] = []
         self._collections: dict[str, tuple[set[str], list[str]]] = {}
-        self._memberships: dict[str, tuple[str, ...]] = {}
+        self._openings: dict[str, _Opening] = {}
+        self._described: dict[tuple[str, str], tuple[Role, Layout | None, tuple[str, ...]]] = {}
         for path in [path for path in paths if path.endswith("_collections.json")][:1]:
             try:
                 with blaming(tree.name_of(path)):
@@ -89,7 +99,7 @@ class _Trial:
         yield from problems
         contents: dict[str, Data | dict[str, float]] = {}
         try:
-            for item in _records(file, index) if index is None or index.offsets else ():
+            for item in _records(file, index, self._openings) if index is None or index.offsets else ():
                 if isinstance(item, Skipped):
                     yield item
                 elif (reduction := _REDUCTION.fullmatch(item[0])) and item[1].size == 1:
@@ -113,19 +123,17 @@ class _Trial:
                 yield self._entry(name, content, model)
 
     def _entry(self, name: str, content: Data | Saved, model: str) -> Entry:
-        collections = self._collections_of(name)
-        role = next((_COLLECTION_ROLES[c] for c in collections if c in _COLLECTION_ROLES), None) or _role(name, model)
-        keras = re.search(r"/(in|out)puts(_[0-9]+|/|$)|^inputs", name)
-        return Entry(name, content, role, Layout.LAST_IN_OUT if keras else None, collections=collections, owner=model)
-
-    def _collections_of(self, name: str) -> tuple[str, ...]:
-        if name not in self._memberships:
-            self._memberships[name] = tuple(
+        if (name, model) not in self._described:
+            collections = tuple(
                 collection
                 for collection, (members, patterns) in list(self._collections.items())
                 if name in members or any(self._finds(collection, pattern, name) for pattern in patterns)
             )
-        return self._memberships[name]
+            role = next((_COLLECTION_ROLES[c] for c in collections if c in _COLLECTION_ROLES), _role(name, model))
+            keras = re.search(r"/(in|out)puts(_[0-9]+|/|$)|^inputs", name)
+            self._described[name, model] = role, Layout.LAST_IN_OUT if keras else None, collections
+        role, layout, collections = self._described[name, model]
+        return Entry(name, content, role, layout, collections=collections, owner=model)
 
     def _finds(self, collection: str, pattern: str, name: str) -> bool:
         try:
@@ -140,7 +148,7 @@ def _named(file: File) -> Blob:
     return MemoryBlob(file.name, b"")
 
 
-def _records(file: File, index: _Index | None) -> Iterator[tuple[str, Data] | Skipped]:
+def _records(file: File, index: _Index | None, openings: dict[str, _Opening]) -> Iterator[tuple[str, Data] | Skipped]:
     """By the index where there is one, so that one bad record costs no other."""
     blob = file.blob
     with blob.window() as window:
@@ -148,6 +156,11 @@ def _records(file: File, index: _Index | None) -> Iterator[tuple[str, Data] | Sk
         while pending:
             name, offset = pending.pop()
             try:
+                known = openings.get(name) if index and offset < blob.size else None
+                if known and (at := window.peek(offset, 64 + len(known.content)).find(known.content)) >= 0:
+                    blob.need(offset, events.FRAMING + int.from_bytes(window.read(offset, 8), "little"))
+                    yield name, Raw(blob, offset + at + len(known.content), known.shape, known.dtype)
+                    continue
                 with blaming(blob.name):
                     event, after = events.record(window, offset)
                     if not index and after < blob.size:
@@ -156,7 +169,12 @@ def _records(file: File, index: _Index | None) -> Iterator[tuple[str, Data] | Sk
                     if index and value.text(1) != name:
                         raise ValueError("its index points at another tensor")
                     name = name or value.text(1)
-                    data = events.tensor_data(blob, value.message(8))
+                    tensor = value.message(8)
+                    data = events.tensor_data(blob, tensor)
+                    start, stop = value.span(1).offset - 2, tensor.span(4).offset
+                    # Only where the values come last does what precedes them say all.
+                    if isinstance(data, Raw) and start < stop and sum(tensor.span(4)) == sum(value.span(8)):
+                        openings[name] = _Opening(window.read(start, stop - start), data.shape, data.dtype)
                 yield name, data
             except SourceError as error:
                 yield file.without(name or f"byte {offset}", error)
