@@ -1,5 +1,6 @@
 """python -m benchmarks [NAME...]"""
 
+import compileall
 import importlib
 import os
 import platform
@@ -9,6 +10,7 @@ from pathlib import Path
 
 NAMES = ["kernels", "trial", "pictures", "recorder", "launch", "large", "long", "visitors", "faults"]
 
+compileall.compile_dir(Path(__file__).parents[1] / "tensorlib", quiet=1)  # As installing does, and did for the peers.
 print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
 for name in sys.argv[1:] or NAMES:
     print(f"\n{name}")

@@ -36,6 +36,7 @@ def measure(folder):
             partial(with_torch, tensor),
             array.view(np.uint64).max,
             partial(summaries.of_data, Held(array), 256, sketch=True),
+            rounds=11,
         )
         yield (
             f"50 million, {name}",

@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
 
 from tensorlib.model import Array
 from tensorlib.reduce.state import (
@@ -43,6 +45,21 @@ def _kernel(**options: Any) -> Callable[[Function], Function]:
             return cast(Function, numba.njit(nogil=True, error_model="numpy", **options)(function))
 
     return compile_lazily
+
+
+@numba.extending.intrinsic
+def _prefetch(typing: Any, address: Any) -> Any:
+    """Ask for the memory at an address. It is only a hint, so any address is safe."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, whole = builder.inttoptr(arguments[0], cgutils.voidptr_t), cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, whole, whole, whole])
+        builder.call(
+            builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind),
+            [pointer, whole(0), whole(3), whole(1)],
+        )
+
+    return numba.void(numba.uintp), build
 
 
 @_kernel(fastmath=False)
@@ -175,7 +192,9 @@ def count_bins(values: Array, plans: Array, counts: Array, strays: bool) -> None
                 _locate(block, plan, found)
                 if strays:
                     _mark_strays(block, plan, slots, found)
+                following = block.ctypes.data + block.nbytes
                 for i in range(block.size // 4):
+                    _prefetch(following + 4 * i * block.itemsize)  # Memory would idle while we count.
                     first[found[4 * i]] += 1
                     second[found[4 * i + 1]] += 1
                     third[found[4 * i + 2]] += 1
@@ -197,3 +216,15 @@ def count_patterns(patterns: Array, counts: Array) -> None:
         odd[patterns[2 * i + 1]] += 1
     if patterns.size % 2:
         even[patterns[patterns.size - 1]] += 1
+
+
+@_kernel()
+def gather(values: Array, gathered: Array) -> None:
+    """Copy (outer, channel, inner) to (channel, outer, inner), in bands that stay in cache."""
+    outer, channels, inner = values.shape
+    for start in range(0, outer, 16):
+        for at in range(inner):
+            band, target = values[start : start + 16, :, at], gathered[:, start : start + 16, at]
+            for channel in range(channels):
+                for row in range(len(band)):
+                    target[channel, row] = band[row, channel]

@@ -90,6 +90,7 @@ class _Kernels:
         for dtype in np.float32, np.float64:
             values = read_only(np.ones((1, 1, 1), dtype))
             compiled.scan(values, state.empty(1), np.zeros(0, np.int64), False)
+            compiled.gather(values, values.copy())
             compiled.count_bins(values, np.array([[0.0, 1, 1, 1]]), np.zeros((1, 4), np.int64), False)
         self._compiled = compiled
 

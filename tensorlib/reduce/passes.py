@@ -13,10 +13,12 @@ import numpy as np
 from tensorlib.model import Array, Data, Reader
 from tensorlib.reduce import state
 from tensorlib.reduce.engine import THREADS, kernels, parallel, read_only
+from tensorlib.sources.arrays import Held
 
 Result = TypeVar("Result")
 
 PIECE = 2**20  # Values.
+_SMALL = 2**16
 _KEPT_VALUES = 2**23  # Up to here, a second pass doesn't read the file again.
 _SHORT_ROW = 64  # Shorter runs of one channel are gathered first, or the kernels couldn't vectorise.
 _NO_SKETCH = np.zeros(0, np.int64)
@@ -67,15 +69,37 @@ def over(data: Data, axis: int | None = None) -> Iterator[Passes]:
         at = axes[axis]
         sizes = (math.prod(stored.shape[:at]), stored.shape[at], math.prod(stored.shape[at + 1 :]))
     with stored.open() as reader:
-        yield Passes(reader, sizes, slow=any(file.slow for file in data.files))
+        slow = any(file.slow for file in data.files)
+        # From a file, a piece should still be in cache when it has been read. In memory, fewer pieces cost less.
+        most = (
+            4 * PIECE if slow else min(max(stored.size // 8, PIECE), 3 * PIECE) if isinstance(stored, Held) else PIECE
+        )
+        yield Passes(reader, sizes, most, 1 if slow else THREADS)
+
+
+def scan_small(data: Data) -> list[float] | None:
+    """The figures of a small tensor, for which planning pieces and threads would take longer than scanning it."""
+    size = data.size
+    if not 0 < size <= _SMALL:
+        return None
+    with data.open() as reader:
+        values = _for_kernel(as_float(reader(0, size)).reshape(1, 1, size))
+    figures = state.empty(1)
+    kernels.get(size).scan(values, figures, _NO_SKETCH, True)
+    return list(figures[0].tolist())
+
+
+def _for_kernel(values: Array) -> Array:
+    flags = values.flags
+    return read_only(values if flags.aligned and flags.c_contiguous else values.copy())
 
 
 class Passes:
-    def __init__(self, reader: Reader, sizes: tuple[int, int, int], slow: bool) -> None:
+    def __init__(self, reader: Reader, sizes: tuple[int, int, int], most: int, threads: int) -> None:
         self._reader, self._size, self.channels = reader, math.prod(sizes), sizes[1]
         self.convert: Callable[[Array], Array] = as_float
-        self._threads = 1 if slow else THREADS
-        self._pieces = split(*sizes, most=PIECE * (4 if slow else 1))
+        self._threads = threads
+        self._pieces = split(*sizes, most=most)
         self._kept: dict[int, Array] | None = {} if self._size <= _KEPT_VALUES else None
 
     def each(self, work: Callable[[Piece, Array], Result]) -> list[Result]:
@@ -129,19 +153,12 @@ class Passes:
 
     def _floats(self, values: Array) -> Array:
         outer, channels, inner = values.shape
-        if inner < _SHORT_ROW and outer > 1:
-            values = _gathered(values).reshape(1, channels, -1)
-        values = self.convert(values)
-        return read_only(values if values.flags.aligned and values.flags.c_contiguous else values.copy())
-
-
-def _gathered(values: Array) -> Array:
-    """Channels first. In bands, since one pass down a power-of-two stride would evict its own cache lines."""
-    gathered = np.empty((values.shape[1], values.shape[0], values.shape[2]), values.dtype)
-    band = max(2**14 // (values.shape[1] * values.shape[2]), 16)
-    for at in range(0, len(values), band):
-        gathered[:, at : at + band] = values[at : at + band].transpose(1, 0, 2)
-    return gathered
+        values = _for_kernel(self.convert(values))
+        if inner >= _SHORT_ROW or outer == 1:
+            return values
+        gathered = np.empty((channels, outer, inner), values.dtype)
+        kernels.get(0).gather(values, gathered)
+        return read_only(gathered.reshape(1, channels, -1))
 
 
 class _PerThread:

@@ -44,3 +44,7 @@ def count_bins(values: Array, plans: Array, counts: Array, strays: bool) -> None
 
 def count_patterns(patterns: Array, counts: Array) -> None:
     counts[0] += np.bincount(patterns, minlength=counts.shape[1])
+
+
+def gather(values: Array, gathered: Array) -> None:
+    gathered[:] = values.transpose(1, 0, 2)

@@ -34,6 +34,8 @@ def summarize_channels(array: Any, axis: int, bins: int = 256) -> list[Summary]:
 def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:
     """With no bins, it takes one pass and has no histogram. Only then, or with the sketch, is there a mean_abs."""
     whole = is_whole(data.dtype)
+    if not bins and (small := passes.scan_small(data)) and not _is_extreme(small, whole):
+        return _summary(small, whole, _NO_BINS, _NO_COUNTS)
     with passes.over(data) as values:
         if data.size >= _PATTERNS_FROM and item_size(data.dtype) <= 2:
             return _of_patterns(values.count_patterns(item_size(data.dtype)), data.dtype, bins or 1)
@@ -180,7 +182,7 @@ def _summary(figures: list[float], whole: bool, plan: binning.Plan, counts: Arra
         mean,
         std,
         counts[: plan.bins],
-        plan.edges,
+        plan.edges if counts.size else counts,
         None if math.isnan(abs_sum) else abs_sum / finite,
         norm,
         whole,

@@ -87,7 +87,7 @@ class Window:
         at = offset - self._start
         if at < 0 or at + length > len(self._block):
             self.blob.need(offset, 0)
-            wanted = max(length, 2**18 if self.blob.slow else 2**12)
+            wanted = max(length, 2**18 if self.blob.slow else 2**10)
             self._start, self._block = offset, _filled(self._fill, offset, min(wanted, self.blob.size - offset))
             at = 0
         return self._block[at : at + length]
