@@ -23,7 +23,7 @@ def examples(count, shape, generator, noise=1.0):
     return patterns[labels] + noise * torch.randn(count, *shape, generator=generator), labels
 
 
-def mlp(activation=nn.ReLU, depth=2, width=48, extra=lambda: []):
+def mlp(activation=nn.ReLU, depth=2, width=48, extra=list):
     layers = [nn.Flatten()]
     for inputs in [32, *[width] * (depth - 1)]:
         layers += [nn.Linear(inputs, width), activation(), *extra()]

@@ -25,7 +25,8 @@ MOVE = """selector => { window.moved = new Promise(resolve => {
     const before = drawing();
     addEventListener("keydown", () => {
         const started = performance.now();
-        const look = () => drawing() && drawing() !== before ? resolve(performance.now() - started) : setTimeout(look, 4);
+        const look = () => drawing() && drawing() !== before
+            ? resolve(performance.now() - started) : setTimeout(look, 4);
         look();
     }, {once: true, capture: true});
 })}"""
@@ -87,7 +88,8 @@ def measure(folder):
     mine, first, plain, board = map(statistics.median, times.values())
     yield (
         "launch",
-        f"{mine:.2f} s: {mine / plain:.2f}× a bare page ({plain:.2f} s), {mine / board:.2f}× TensorBoard ({board:.2f} s)",
+        f"{mine:.2f} s: {mine / plain:.2f}× a bare page ({plain:.2f} s), "
+        f"{mine / board:.2f}× TensorBoard ({board:.2f} s)",
     )
     yield "launch with nothing compiled", f"{first:.2f} s"
     yield "slider", f"{moves[ours] / moves[bare]:.2f}× a bare page ({moves[ours]:.0f} and {moves[bare]:.0f} ms)"

@@ -26,5 +26,5 @@ def measure(folder):
                     took = time.perf_counter() - started
                     yield f"{steps} steps, first screen of /{page_name}", f"{took:.1f} s, {memory(server):.0f} MB"
                     page.context.close()
-            took, peak = process([*COMMAND, "index", run])
-            yield f"{steps} steps, index", f"{took:.0f} s, {peak:.0f} MB"
+            took, peak = process([*COMMAND, "stats", run, "--json"])
+            yield f"{steps} steps, stats on all", f"{took:.0f} s, {peak:.0f} MB"

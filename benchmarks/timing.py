@@ -36,5 +36,6 @@ def process(command, env=None):
         while child.poll() is None:
             peak = max(peak, memory(child))
             time.sleep(0.005)
+        took = time.perf_counter() - started
         assert child.returncode in (0, 1) and "Traceback" not in child.output(), child.output()[-2000:]
-    return time.perf_counter() - started, peak
+    return took, peak

@@ -30,7 +30,7 @@ PRUNED = [2, 7, 11]
 
 
 def draw_scene(rng):
-    """One shape before a floor that recedes. Gives the picture, its caption and the three targets."""
+    """One shape before a floor that recedes. Gives the picture, its caption and the four targets."""
     y, x = np.mgrid[:SIZE, :SIZE]
     kind, colour = rng.integers(1, len(CLASSES)), rng.integers(len(COLOURS))
     radius = rng.uniform(3, 8)
@@ -46,6 +46,7 @@ def draw_scene(rng):
     inside = shapes[kind - 1]
     picture = np.linspace(0.55, 0.25, SIZE)[:, None, None] * rng.uniform(0.8, 1.2, 3) + np.zeros((SIZE, SIZE, 3))
     picture[inside] = list(COLOURS.values())[colour]
+    clean = (255 * picture).astype(np.uint8).transpose(2, 0, 1)
     picture = np.clip(picture + rng.normal(0, 0.14, picture.shape), 0, 1)
     depth = np.where(inside, 20 / radius, 10 - 5 * y / SIZE)
     depth[:2, rng.integers(SIZE - 6) :][:, :6] = 0  # Where the sensor saw nothing.
@@ -54,7 +55,8 @@ def draw_scene(rng):
     targets = {
         "classification": torch.tensor(kind),
         "segmentation": torch.tensor(inside * kind, dtype=torch.uint8),
-        "depth": torch.tensor(depth, dtype=torch.float32),
+        "depth": torch.tensor(depth, dtype=torch.float16),
+        "image": torch.tensor(clean),
     }
     image = torch.tensor((picture.transpose(2, 0, 1) - MEAN) / STD, dtype=torch.float32)
     return image, torch.tensor(caption), torch.tensor(facts), targets
@@ -93,6 +95,7 @@ class SceneNet(nn.Module):
         self.decoder = Block(8 + 24, 8)
         self.segmenter = nn.Conv2d(8, len(CLASSES), 1)
         self.ranger = nn.Conv2d(8, 1, 1)
+        self.denoiser = nn.Conv2d(8, 3, 1)
         self.embedding = nn.Embedding(len(VOCABULARY) + 2, 8, padding_idx=0)
         self.reader = nn.Linear(8, len(SYNONYMS))
         nn.init.normal_(self.embedding.weight[1:], std=0.1)
@@ -105,6 +108,7 @@ class SceneNet(nn.Module):
             "classification": self.classifier(coarse.amax((2, 3))),
             "segmentation": self.segmenter(merged),
             "depth": 6 * self.ranger(merged)[:, 0].exp(),
+            "image": self.denoiser(merged).sigmoid(),
         }, self.reader(self.embedding(caption))
 
 
@@ -114,7 +118,8 @@ def loss_of(outputs, batch):
     return (
         functional.cross_entropy(predicted["classification"], targets["classification"])
         + functional.cross_entropy(predicted["segmentation"], targets["segmentation"].long())
-        + functional.l1_loss(predicted["depth"][seen].log(), targets["depth"][seen].log())
+        + functional.l1_loss(predicted["depth"][seen].log(), targets["depth"][seen].float().log())
+        + 4 * functional.l1_loss(predicted["image"], targets["image"] / 255)
         + 0.2 * functional.cross_entropy(read.flatten(0, 1), facts.flatten())
     )
 
@@ -122,8 +127,10 @@ def loss_of(outputs, batch):
 def predict(model, batch):
     image, caption, _, targets = batch
     predicted = model(image, caption)[0]
-    # Halved precision and label maps keep the demo small.
-    return image.half(), targets, predicted | {"segmentation": predicted["segmentation"].argmax(1).byte()}
+    # Halved precision, bytes and label maps keep the demo small.
+    predicted["segmentation"] = predicted["segmentation"].argmax(1).byte()
+    predicted["depth"], predicted["image"] = predicted["depth"].half(), (255 * predicted["image"]).round().byte()
+    return image.half(), targets, predicted
 
 
 def train(folder, faulty):
@@ -137,10 +144,20 @@ def train(folder, faulty):
     collate = torch.utils.data.default_collate
     evaluation = collate(held_out)
     with tensorlib.Recorder(
-        folder, model, every=EVERY, exclude=r"^(input|output)/|num_batches|^activations/(.*\.bn|decoder\.conv|segmenter)$", layer_samples=1,
-        dataset=held_out, samples=12, predict=predict, mean=MEAN, std=STD, classes=CLASSES,
-        vocabulary=VOCABULARY, oov_buckets=2,
-    ) as recorder:  # fmt: skip
+        folder,
+        model,
+        every=EVERY,
+        exclude=r"^(input|output)/|num_batches|^activations/(.*\.bn|decoder\.conv|segmenter|denoiser)$",
+        layer_samples=1,
+        dataset=held_out,
+        samples=9,
+        predict=predict,
+        mean=MEAN,
+        std=STD,
+        classes=CLASSES,
+        vocabulary=VOCABULARY,
+        oov_buckets=2,
+    ) as recorder:
         for step in range(STEPS + 1):
             if faulty and step >= 400:  # A pruning mask, applied to the wrong layer.
                 model.block1.conv.weight.data[PRUNED] = 0

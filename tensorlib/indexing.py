@@ -39,7 +39,8 @@ def index(run: Run, scheduler: str | None = None, progress: Progress = no_progre
         store.current().flush()
     if store.current().failure:
         raise TensorlibError(
-            f"{store.current().path} can't be written: {store.current().failure}. Set TENSORLOUPE_CACHE to a folder that can."
+            f"{store.current().path} can't be written: {store.current().failure}. "
+            "Set TENSORLOUPE_CACHE to a folder that can."
         )
     return Indexed(len(missing) - len(failed), len(tensors) - len(missing), run.skipped + failed)
 

@@ -116,7 +116,7 @@ def test_triplets_as_pictures_and_for_tensorboard(cli, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     export = ["export", "demo:healthy", "--match", "samples/prediction/depth", "--out", tmp_path, "--format"]
-    assert "Wrote 12 files" in cli(*export, "triplets", "--step", 200).out
+    assert "Wrote 9 files" in cli(*export, "triplets", "--step", 200).out
     assert cli(*export, "tensorboard").status == 0
     images = EventAccumulator(str(tmp_path), {"images": 0}).Reload().Images("train/worker_0/samples/prediction/depth/3")
     assert [image.step for image in images] == list(range(0, 1401, 200))
@@ -125,7 +125,7 @@ def test_triplets_as_pictures_and_for_tensorboard(cli, tmp_path):
 
 def test_the_report_is_self_contained_and_names_stay_text(hard, cli, tmp_path):
     class Page(html.parser.HTMLParser):
-        tags, links, texts = set(), [], []  # noqa: RUF012
+        tags, links, texts = set(), [], []
 
         def handle_starttag(self, tag, attributes):
             self.tags.add(tag)

@@ -34,6 +34,19 @@ def test_labels_are_kept_as_written(name, encoding, newline):
     assert labels.parse(name, SPELLINGS[name].replace("\n", newline).encode(encoding), 11).names == TOKENS
 
 
+@pytest.mark.parametrize(
+    "text", ['word,n\n"a,b",1\nc,2', "word;n\na,b;1\nc;2", '"word"\t"n"\n"a,b"\t"1"\n\t\n"c"\t"2"', "a,b \nc \n"]
+)
+def test_labels_as_spreadsheets_save_them(text):
+    assert labels.parse("labels.txt", text.encode()).names == ["a,b", "c"]
+
+
+@pytest.mark.parametrize("above", ["# Exported today", "Title\t"])
+def test_a_stray_line_is_refused_rather_than_shift_the_labels(above):
+    with pytest.raises(TensorlibError, match="Line 1 of"):
+        labels.parse("metadata.tsv", f"{above}\nword\tkind\na\tx\nb\ty".encode())
+
+
 def test_names_that_end_in_numbers_are_not_counts():
     assert labels.parse("classes.txt", b"class 0\nclass 1\nclass 2\n").names == ["class 0", "class 1", "class 2"]
 

@@ -127,7 +127,10 @@ def test_a_link_to_something_gone_says_so(tmp_path):
 
 @pytest.mark.parametrize("page", sorted({page for page, _ in VIEWS}))
 def test_nonsense_in_the_url_raises_nothing(page):
-    keys = "step mode worker match roles layouts view range axes axis sample channel bins thresholds cell follow ignore row b rtol"
+    keys = (
+        "step mode worker match roles layouts view range axes axis sample channel bins thresholds cell "
+        "follow ignore row b rtol"
+    )
     app = opened(page)
     for nonsense in "(", "-1", "[]", "1e999", "9" * 30, "0 0", "²":
         assert showing(app, **dict.fromkeys(keys.split(), nonsense)).sidebar.selectbox[0].value == "demo:faulty"

@@ -38,7 +38,7 @@ def stats(options: Namespace) -> int:
     with progress_bar("Reading") as progress:
         rows, failed = tables.statistics(chosen(run, options), options.per_channel, progress)
     if failed and not rows:
-        raise TensorlibError(f"{failed[0].path}: {failed[0].reason}")
+        raise TensorlibError(failed[0].reason)
     skipped = run.skipped_so_far() + failed
     if options.json:
         print_json({"tensors": rows, "skipped": as_json(skipped)})
@@ -140,7 +140,8 @@ def score(options: Namespace) -> int:
         and metrics.is_binary_mask(answers.wanted)
     ):
         warn(
-            f"{guess.target} holds only 0 and 255, and 255 is being ignored. If it means foreground, pass --ignore none."
+            f"{guess.target} holds only 0 and 255, and 255 is being ignored. If it means foreground, "
+            "pass --ignore none."
         )
     figures = metrics.score(task, answers, options.classes, options.ignore).metrics
     if options.json:

@@ -15,7 +15,7 @@ from tensorlib.reduce.passes import as_float
 from tensorlib.run import Tensor
 from tensorlib.sources.arrays import Transposed
 
-_PIECE = 2**18
+_PIECE = 2**16  # Small enough for its temporaries to stay in cache.
 MOST_TRANSPOSED = 2**26  # Values; a transposition is held whole.
 _MOST_ORDERS = 24
 # Relative tolerance, and the spacing of the type near zero. Narrow types get twice their rounding error, and wide
@@ -97,7 +97,7 @@ def _measure(a: Data, b: Data, rtol: float | None, atol: float | None) -> Differ
     default_rtol, floor = tolerance(a.dtype, b.dtype)
     relative = default_rtol if rtol is None else rtol
     threads = 1 if any(file.slow for file in (*a.files, *b.files)) else THREADS
-    piece = _PIECE * (16 if threads == 1 < THREADS else 1)
+    piece = _PIECE * (64 if threads == 1 < THREADS else 1)
     with a.open() as first, b.open() as second:
 
         def part(start: int) -> _Part:
@@ -145,7 +145,12 @@ def _part(stored_a: Array, stored_b: Array, start: int, rtol: float) -> _Part:
         only_a, only_b = int(np.sum(~finite_a & ~alike)), int(np.sum(~finite_b & ~alike))
         both = finite_a & finite_b
         a[~both], b[~both], count = 0, 0, int(both.sum())
-    size_a, error = np.abs(a), np.abs(a - b)
+    size_a = np.abs(a)
+    if stored_a.dtype == stored_b.dtype and np.array_equal(stored_a, stored_b) and (scale := float(size_a.max())):
+        size_a /= scale
+        energy = _dot(size_a, size_a)
+        return _Part(count, only_a, only_b, scale, (float(size_a.sum()), energy, energy, energy, 0.0))
+    error = np.abs(a - b)
     larger = np.maximum(size_a, np.abs(b))
     scale = float(larger.max())
     if scale >= 2**53 and stored_a.dtype.kind in "iu" and stored_a.dtype == stored_b.dtype:

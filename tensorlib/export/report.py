@@ -17,7 +17,8 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem; color: #1f2430 }
 h1, h2 { font-weight: 600; overflow-wrap: anywhere } small, summary { color: #5b6270 }
 article { border-left: 4px solid #0072b2; padding: .25rem 1rem; margin: 1rem 0; background: #f5f7fa }
-.error { border-color: #c2410c } .warning { border-color: #e69f00 } img { width: 34rem; max-width: 100%; vertical-align: top }
+.error { border-color: #c2410c } .warning { border-color: #e69f00 }
+img { width: 34rem; max-width: 100%; vertical-align: top }
 table { border-collapse: collapse; font-size: 13px; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .6rem; border-bottom: 1px solid #e3e6eb; text-align: right }
 th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere } .broken { background: #ffe4d6 }
@@ -52,7 +53,8 @@ def _finding(run: Run, cause: Finding, effects: list[Finding], with_picture: boo
     tensor = run.tensor(cause.name, cause.step, cause.mode, cause.worker)
     picture = _picture(tensor, as_grid=bool(cause.channels)) if with_picture and not tensor.is_scalar else ""
     return (
-        f'<article class="{cause.severity}"><p><b>{cause.severity.title()} · {cause.rule}</b><br>{escape(cause.message)}'
+        f'<article class="{cause.severity}"><p><b>{cause.severity.title()} · {cause.rule}</b>'
+        f"<br>{escape(cause.message)}"
         f"<br><small>{escape(cause.advice)}</small></p>{folded_effects}{picture}</article>"
     )
 

@@ -113,7 +113,7 @@ def fitness_rows(
 
 @dataclass(frozen=True, eq=False)
 class StepMap:
-    """A figure for each tensor and step: NaN where the tensor has non-finite values, masked where there is no figure."""
+    """A figure for each tensor and step: NaN where it has non-finite values, and absent where there is none."""
 
     names: list[str]
     steps: list[int]

@@ -85,7 +85,7 @@ class Fitness:
 
 @stored.stored(Fitness)
 def fitness(weight: Tensor, axis: int) -> Fitness:
-    """Signal to quantisation noise. Integers are symmetric, float8 is e4m3 scaled to the tensor, and floats saturate."""
+    """Signal to noise. Integers are symmetric, float8 is e4m3 scaled to the tensor, and floats saturate."""
     peak = float(stored.figures(weight).max_abs or 0)
     if not peak:
         return Fitness([math.inf] * len(FORMATS))

@@ -33,7 +33,7 @@ def is_loopback(host: str) -> bool:
 @dataclass(frozen=True)
 class Policy:
     address: str
-    paths: tuple[str, ...]  # What the app was started with.
+    paths: tuple[str, ...]  # Where to look for runs to offer.
     hosted: bool
     token: str | None
     public_url: str | None
@@ -58,7 +58,7 @@ class Policy:
         )
         return cls(
             address or "0.0.0.0",
-            tuple(paths or map(_absolute, listed)),
+            tuple(dict.fromkeys([*paths, *map(_absolute, listed)])),
             hosted,
             token or (secrets.token_urlsafe(24) if hosted and not without_token else None),
             public_url.rstrip("/") if public_url else None,

@@ -47,7 +47,8 @@ def _class_count(answers: Answers, wanted: Array, predicted: Array, given: int |
     count = given or answers.classes or highest + 1
     if not highest < count <= MOST_CLASSES:
         raise TensorlibError(
-            f"There is a class {highest:,}, but {f'only {count:,} classes' if count <= MOST_CLASSES else 'that is too many'}. "
+            f"There is a class {highest:,}, "
+            f"but {f'only {count:,} classes' if count <= MOST_CLASSES else 'that is too many'}. "
             "Set the number of classes, or the label to ignore."
         )
     return count

@@ -163,6 +163,8 @@ class Batch:
 
     def _image(self, given: Array | None, wanted: Array | None, predicted: Array) -> dict[str, Array]:
         how = self.look.normalisation
+        if predicted.dtype == np.uint8:  # Already pixels, whatever was done to the input.
+            how = replace(how, mean=(), std=())
         if wanted is None:
             return {"prediction": pictures.restored(predicted, how)}
         if not how.mean:  # One range for both, or a shift in brightness would be hidden.

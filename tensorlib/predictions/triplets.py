@@ -64,7 +64,8 @@ def _extent(tensor: Tensor) -> list[int]:
 def values(tensor: Tensor) -> Array:
     if tensor.data.size > MOST_VALUES:
         raise TensorlibError(
-            f"{tensor.name} has {tensor.data.size:,} values, over the {MOST_VALUES:,} that are scored. Save fewer samples."
+            f"{tensor.name} has {tensor.data.size:,} values, "
+            f"over the {MOST_VALUES:,} that are scored. Save fewer samples."
         )
     return tensor.data.read()
 

@@ -31,7 +31,7 @@ from tensorlib.reduce.state import (
     STEP,
     UNORDERED,
     ZEROS,
-)  # fmt: skip
+)
 
 BLOCK = 4096
 Function = TypeVar("Function", bound=Callable[..., Any])

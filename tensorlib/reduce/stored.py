@@ -102,7 +102,9 @@ def for_each(
         try:
             return reduce(tensor)
         except TensorlibError as error:
-            return Skipped(f"{tensor.files[0].name}/{tensor.name}", str(error))
+            file = tensor.files[0].name
+            is_placed = file in str(error) or tensor.name in str(error).split()
+            return Skipped(f"{file}/{tensor.name}", str(error) if is_placed else f"{file}, {tensor.name}: {error}")
 
     worth_threads = any(t.has_values and (t.data.size > _SMALL or t.files[0].slow) for t in tensors[:1000])
     return parallel(attempt, tensors, progress, THREADS if worth_threads else 1)

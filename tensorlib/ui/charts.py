@@ -18,7 +18,10 @@ BLUE, ALERT, GREY = "#2f86c1", "#d55e00", "#8a8f98"
 # The least value above zero, and the greatest.
 TYPE_LIMITS = {"float8 e4m3": (2.0**-9, 448.0), "float16": (2.0**-24, 65504.0), "bfloat16": (2.0**-133, 3.39e38)}
 _COMPACT = {"axis": {"labelPadding": 5, "titlePadding": 6, "titleFontSize": 12}, "title": {"offset": 10}}
-_NUMBER = "datum.value == 0 || (abs(datum.value) >= 1e-3 && abs(datum.value) < 1e7) ? format(datum.value, ',.8~r') : format(datum.value, '.6~e')"
+_NUMBER = (
+    "datum.value == 0 || (abs(datum.value) >= 1e-3 && abs(datum.value) < 1e7) ? format(datum.value, "
+    "',.8~r') : format(datum.value, '.6~e')"
+)
 
 
 def show(spec: Spec, key: str | None = None, on_select: Callable[[Any], None] | None = None) -> None:
@@ -127,9 +130,14 @@ def histogram(bars: Bars, log: bool, magnitudes: bool, whole: bool, extremes: Se
         row["height"] = row["count"] if log else max(row["count"], top / 150)
     mark = {"type": "rect", "color": BLUE, "x2Offset": -1 if len(edges) < 140 else 0}
     drawn = _layer(
-        rows, mark, x=_value_axis("left", bars.edges, magnitudes, whole), x2={"field": "right"},
-        y=_count_axis("height", log, top), y2={"field": "zero"}, tooltip=_tips("values", "count"),
-    )  # fmt: skip
+        rows,
+        mark,
+        x=_value_axis("left", bars.edges, magnitudes, whole),
+        x2={"field": "right"},
+        y=_count_axis("height", log, top),
+        y2={"field": "zero"},
+        tooltip=_tips("values", "count"),
+    )
     drawn["params"] = [{"name": "pick", "select": {"type": "interval", "encodings": ["x"]}}]
     outside = [
         _layer(
@@ -296,9 +304,13 @@ def ranking(rows: Rows, title: str) -> Spec:
     """Bars from 0 to 1, of rows with a name, a value and a colour."""
     y = {"field": "name", "type": "nominal", "sort": None, "title": None}
     bar = _layer(
-        rows, {"type": "bar"}, y=y, x=_number("value", None, scale={"domain": [0, 1]}),
-        color={"field": "colour", "type": "nominal", "scale": None}, tooltip=[{"field": "name"}, {"field": "value", "format": ".3f"}],
-    )  # fmt: skip
+        rows,
+        {"type": "bar"},
+        y=y,
+        x=_number("value", None, scale={"domain": [0, 1]}),
+        color={"field": "colour", "type": "nominal", "scale": None},
+        tooltip=[{"field": "name"}, {"field": "value", "format": ".3f"}],
+    )
     return {"height": max(220, 18 * len(rows) + 60), "title": {"text": title, "fontSize": 13}, "layer": [bar]}
 
 
@@ -321,10 +333,20 @@ def along_depth(rows: Rows) -> Spec:
         "values": [10.0**power for power in range(-9, 7, 3)],
     }
     points = _layer(
-        rows, {"type": "point", "filled": True, "size": 70, "cursor": "pointer"}, color=colour, shape=shape,
-        x=_number("position", "position in the order of computation", axis={"tickMinStep": 1, "grid": False}, scale={"nice": False, "padding": 10}),
-        y=_number("error", "error, relative to the norm", scale={"type": "log", "domainMin": 1e-9, "padding": 10}, axis=axis),
+        rows,
+        {"type": "point", "filled": True, "size": 70, "cursor": "pointer"},
+        color=colour,
+        shape=shape,
+        x=_number(
+            "position",
+            "position in the order of computation",
+            axis={"tickMinStep": 1, "grid": False},
+            scale={"nice": False, "padding": 10},
+        ),
+        y=_number(
+            "error", "error, relative to the norm", scale={"type": "log", "domainMin": 1e-9, "padding": 10}, axis=axis
+        ),
         tooltip=[{"field": "name"}, {"field": "error", "format": ".3g"}],
-    )  # fmt: skip
+    )
     points["params"] = [{"name": "pick", "select": {"type": "point", "fields": ["name"]}}]
     return {"height": 260, "layer": [points]}

@@ -64,9 +64,15 @@ def _legend(scale: Scale | None, values: Array) -> dict[str, Any]:
 
 
 def tiles(
-    key: str, name: str, page: Tiles, scale: Scale | None, dead: Sequence[int] = (), selected: int | None = None,
-    on_pick: OnPick = None, tile_size: int = 0,
-) -> None:  # fmt: skip
+    key: str,
+    name: str,
+    page: Tiles,
+    scale: Scale | None,
+    dead: Sequence[int] = (),
+    selected: int | None = None,
+    on_pick: OnPick = None,
+    tile_size: int = 0,
+) -> None:
     """A click picks a channel."""
     if not page.values.size:
         st.caption("This tensor is empty.")
@@ -89,9 +95,18 @@ def tiles(
 
 
 def heat_map(
-    key: str, title: str, values: Array, scale: Scale, rows: tuple[str, Sequence[object]], columns: tuple[str, Sequence[object]],
-    absent: Array | None = None, on_pick: OnPick = None, write_values: bool = False, height: int = 0, flagged: Sequence[int] = (),
-) -> None:  # fmt: skip
+    key: str,
+    title: str,
+    values: Array,
+    scale: Scale,
+    rows: tuple[str, Sequence[object]],
+    columns: tuple[str, Sequence[object]],
+    absent: Array | None = None,
+    on_pick: OnPick = None,
+    write_values: bool = False,
+    height: int = 0,
+    flagged: Sequence[int] = (),
+) -> None:
     """Rows and columns are each a title and labels. A click picks [row, column]."""
     opaque = np.full(values.shape, 255, np.uint8) if absent is None else np.where(absent, 0, 255).astype(np.uint8)
     data = {
@@ -139,9 +154,15 @@ def gallery(
 
 
 def cards(
-    key: str, items: Sequence[Card], titles: Sequence[str], side: int, selected: int | None = None, on_pick: OnPick = None,
-    legend: Sequence[tuple[str, Sequence[int]]] = (), scale: Scale | None = None,
-) -> None:  # fmt: skip
+    key: str,
+    items: Sequence[Card],
+    titles: Sequence[str],
+    side: int,
+    selected: int | None = None,
+    on_pick: OnPick = None,
+    legend: Sequence[tuple[str, Sequence[int]]] = (),
+    scale: Scale | None = None,
+) -> None:
     """A click picks the card's position."""
     described = [
         {
@@ -164,9 +185,18 @@ def cards(
 
 
 def scatter(
-    key: str, name: str, points: Array, labels: Sequence[str], groups: Array, palette: Sequence[Sequence[int]],
-    legend: Scale | Sequence[tuple[str, Sequence[int]]], coloured_by: str, marked: Sequence[int], frame: Array, on_pick: OnPick,
-) -> None:  # fmt: skip
+    key: str,
+    name: str,
+    points: Array,
+    labels: Sequence[str],
+    groups: Array,
+    palette: Sequence[Sequence[int]],
+    legend: Scale | Sequence[tuple[str, Sequence[int]]],
+    coloured_by: str,
+    marked: Sequence[int],
+    frame: Array,
+    on_pick: OnPick,
+) -> None:
     """`groups` index the palette, `marked` the points, and `frame` holds the view's corners. A click picks a point."""
     data = {
         "file": file_name(name),

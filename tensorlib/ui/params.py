@@ -161,7 +161,11 @@ def page_of(key: str, total: int, each: int, things: str, first: int = 0) -> ran
     if len(pages) == 1:
         return pages[0]
     at = select(
-        things.capitalize(), key, range(len(pages)), first, width=230,
+        things.capitalize(),
+        key,
+        range(len(pages)),
+        first,
+        width=230,
         format_func=lambda at: f"{pages[at].start + 1:,} to {pages[at].stop:,} of {total:,}",
-    )  # fmt: skip
+    )
     return pages[at]

@@ -117,9 +117,14 @@ def _choose_run(has_uploads: bool) -> tuple[str, list[str]]:
         "Run", options, format_func=short.__getitem__, key="run_choice", on_change=_open_from, args=["run_choice"]
     )
     st.text_input(
-        "Open a path or URL", key="path", on_change=_open_from, args=["path"], placeholder="Open a path or URL",
-        label_visibility="collapsed", icon=":material/folder_open:",
-    )  # fmt: skip
+        "Open a path or URL",
+        key="path",
+        on_change=_open_from,
+        args=["path"],
+        placeholder="Open a path or URL",
+        label_visibility="collapsed",
+        icon=":material/folder_open:",
+    )
     return location, [option for option in options if option != runs.UPLOAD]
 
 

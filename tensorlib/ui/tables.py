@@ -46,6 +46,12 @@ def download(
 ) -> None:
     """Unlike the table's own button, it keeps a name such as =1+1 from becoming a formula."""
     st.download_button(
-        label, lambda: as_csv(rows() if callable(rows) else rows), f"{file_name(name)}.csv", "text/csv", key=f"csv_{name}", on_click="ignore",
-        type="tertiary", icon=":material/download:",
-    )  # fmt: skip
+        label,
+        lambda: as_csv(rows() if callable(rows) else rows),
+        f"{file_name(name)}.csv",
+        "text/csv",
+        key=f"csv_{name}",
+        on_click="ignore",
+        type="tertiary",
+        icon=":material/download:",
+    )

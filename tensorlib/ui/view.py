@@ -67,9 +67,15 @@ def pick_tensor(candidates: Sequence[Tensor], *preferred: Role, label: str = "Te
         dict.fromkeys([*list(by_name)[:_MOST_OPTIONS], default.name, *([wanted] if wanted in by_name else [])])
     )
     name = params.select(
-        label, "tensor", names, default.name, gone="" if elsewhere else "tensor", clears=_ABOUT_ONE_TENSOR,
-        format_func=lambda name: by_name[name].label, width=340,
-    )  # fmt: skip
+        label,
+        "tensor",
+        names,
+        default.name,
+        gone="" if elsewhere else "tensor",
+        clears=_ABOUT_ONE_TENSOR,
+        format_func=lambda name: by_name[name].label,
+        width=340,
+    )
     return by_name[name]
 
 

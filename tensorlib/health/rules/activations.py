@@ -64,7 +64,8 @@ def dead_units(evidence: Evidence) -> Iterator[Finding]:
             stretch = lasting(series, lambda t: _silent([t], limits.active_share).mean() > limits.dead_units_share)
             first = (stretch or [last])[0]
             message = (
-                f"{dead.sum():,} of {channels:,} channels of {last.label} are active on under {limits.active_share:.0%} "
+                f"{dead.sum():,} of {channels:,} channels of {last.label} are active on under "
+                f"{limits.active_share:.0%} "
                 f"of samples and positions{since(first)} (limit {limits.dead_units_share:.0%} of channels)."
             )
             yield found("warning", first, message, np.flatnonzero(dead).tolist())

@@ -42,7 +42,8 @@ def loss_stalled(evidence: Evidence) -> Iterator[Finding]:
     if early - late <= least_fall * abs(early) and start - late <= max(least_fall * abs(start), noise):
         last = curve.tensors[-1]
         message = (
-            f"{last.label} doesn't fall: about {number(early, 3)} at first and {number(late, 3)} by step {last.step:,}, "
+            f"{last.label} doesn't fall: "
+            f"about {number(early, 3)} at first and {number(late, 3)} by step {last.step:,}, "
             f"where a fall of {least_fall:.0%} is the least expected."
         )
         yield found("warning", last, message)

@@ -93,7 +93,10 @@ def precision(evidence: Evidence) -> Iterator[Finding]:
     shares = {series[-1]: _flushed_share(series[-1], evidence[series[-1]]) for series in evidence.weight_gradients}
     if flushed := [tensor for tensor, share in shares.items() if share > evidence.limits.flushed_share]:
         worst = max(flushed, key=shares.__getitem__)
-        message = f"{shares[worst]:.0%} of {worst.label} would flush to zero in float16 (limit {evidence.limits.flushed_share:.0%})"
+        message = (
+            f"{shares[worst]:.0%} of {worst.label} would flush to zero in float16 (limit "
+            f"{evidence.limits.flushed_share:.0%})"
+        )
         yield found("note", worst, message + _likewise(flushed))
 
 

@@ -53,7 +53,8 @@ def outliers(evidence: Evidence) -> Iterator[Finding]:
         per_tensor, per_channel, *_ = measures.fitness(weight, weight.channel_axis).snr_db
         if evidence.limits.outlier_loss_db <= per_channel - per_tensor < np.inf:
             message = (
-                f"The range of {weight.label} is stretched by {plural(len(channels), 'channel')} ({listing(channels, 4)}): "
+                f"The range of {weight.label} is stretched by {plural(len(channels), 'channel')} "
+                f"({listing(channels, 4)}): "
                 f"int8 gives {per_tensor:.1f} dB per tensor, against {per_channel:.1f} dB per channel."
             )
             scored.append((per_channel - per_tensor, found("note", weight, message, sorted(channels))))

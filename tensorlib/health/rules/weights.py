@@ -17,7 +17,8 @@ from tensorlib.text import listing, number
 @rule(
     "dead-channels",
     "Weight decay before a batch norm removes channels that the model doesn't use, and a few are harmless. "
-    "If there are many, lower the weight decay or the learning rate, and check the initialisation and any pruning mask.",
+    "If there are many, lower the weight decay or the learning rate, "
+    "and check the initialisation and any pruning mask.",
 )
 def dead_channels(evidence: Evidence) -> Iterator[Finding]:
     limits = evidence.limits
@@ -132,5 +133,8 @@ def update_ratio(evidence: Evidence) -> Iterator[Finding]:
         small = ratios if all(ratio < limits.update_ratio_low for _, ratio in ratios) else []
         for tensor, ratio in (large or small)[:1]:
             limit = f"above {number(limits.update_ratio_high)}" if large else f"below {number(limits.update_ratio_low)}"
-            message = f"{tensor.label} changes by {number(ratio, 2)} times its own norm between saves, at step {tensor.step:,}"
+            message = (
+                f"{tensor.label} changes by {number(ratio, 2)} times its own norm between saves, "
+                f"at step {tensor.step:,}"
+            )
             yield found("warning", tensor, f"{message}; that is {limit}.")

@@ -26,9 +26,14 @@ def _axis(tensor: Tensor) -> int | None:
         st.info("This tensor has no channels.")
         return None
     along = params.select(
-        "Channel axis", "axis", range(len(tensor.shape)), tensor.channel_axis, clears=["channel", "channels_page"], width=190,
+        "Channel axis",
+        "axis",
+        range(len(tensor.shape)),
+        tensor.channel_axis,
+        clears=["channel", "channels_page"],
+        width=190,
         format_func=lambda axis: f"{axis}: {plural(tensor.shape[axis], 'channel')}",
-    )  # fmt: skip
+    )
     if tensor.shape[along] > _MOST_CHANNELS:
         st.info(f"This axis has over {_MOST_CHANNELS:,} entries, too many to take one by one.")
         return None
@@ -89,9 +94,15 @@ def _heat_map(tensor: Tensor, along: int, shown: list[int], axis: Axis) -> None:
     counts, middles = bars.counts[shown].astype(np.float64), (bars.edges[:-1] + bars.edges[1:]) / 2
     labels = [number(float(10**middle if axis.magnitudes else middle), 2) for middle in middles]
     components.heat_map(
-        "channel_values", "count", counts, Scale(1, max(float(counts.max()), 2), log=True), ("channel", shown),
-        ("magnitude" if axis.magnitudes else "value", labels), counts == 0, lambda cell: _pick(shown[cell[0]]),
-    )  # fmt: skip
+        "channel_values",
+        "count",
+        counts,
+        Scale(1, max(float(counts.max()), 2), log=True),
+        ("channel", shown),
+        ("magnitude" if axis.magnitudes else "value", labels),
+        counts == 0,
+        lambda cell: _pick(shown[cell[0]]),
+    )
     outside = f" {plural(bars.below + bars.above, 'value')} outside this range." if bars.below + bars.above else ""
     st.caption(f"Click a row for that channel's histogram.{outside}")
 

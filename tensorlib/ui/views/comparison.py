@@ -29,10 +29,17 @@ def choose_sides(view: View) -> tuple[Side, Side] | None:
     siblings = [location for location in others if _folder(location) == _folder(view.location)]
     titles = shell.run_titles([*others, *typed]) | {_SAME: "This run"}
     location = params.select(
-        "Compare with", "b", [*others, *typed, _SAME], (siblings or [_SAME])[0], format_func=titles.get, accept_new_options=True,
-        placeholder="Choose, or type a path", clears=["step_a", "step_b", "worker_b", "tensor"], width=260,
+        "Compare with",
+        "b",
+        [*others, *typed, _SAME],
+        (siblings or [_SAME])[0],
+        format_func=titles.get,
+        accept_new_options=True,
+        placeholder="Choose, or type a path",
+        clears=["step_a", "step_b", "worker_b", "tensor"],
+        width=260,
         help="This is B, and the sidebar's run is A. Type a path or a URL to open another.",
-    )  # fmt: skip
+    )
     other = view.run if location == _SAME else runs.opened(location)
     steps, workers = other.listed_steps(view.mode), other.workers()
     by_worker = other is view.run and len(workers) > 1

@@ -64,13 +64,17 @@ def show(view: View, tensor: Tensor, labels: Labels, method: str, colour_by: str
         st.caption(f"{remark}{limit} Scroll to zoom, drag to move, double-click to reset.")
     with beside:
         for kind, rows in cached.get(embeddings.odd_rows, tensor, history[0]).items():
-            st.markdown(
-                f":orange-badge[{plural(len(rows), 'row')} {kind}] {listing([code(_visible(labels.names[at])) for at in rows[:6]], 6)}{' …' * (len(rows) > 6)}"
-            )
+            names = [code(_visible(labels.names[at])) for at in rows]
+            st.markdown(f":orange-badge[{plural(len(rows), 'row')} {kind}] {listing(names, 6)}")
         st.download_button(
-            "For TensorBoard's projector", lambda: files.zipped(board.projector([(tensor, labels)])), "projector.zip", "application/zip",
-            on_click="ignore", type="tertiary", icon=":material/download:",
-        )  # fmt: skip
+            "For TensorBoard's projector",
+            lambda: files.zipped(board.projector([(tensor, labels)])),
+            "projector.zip",
+            "application/zip",
+            on_click="ignore",
+            type="tertiary",
+            icon=":material/download:",
+        )
 
 
 def _neighbours(tensor: Tensor, labels: Labels, row: int | None) -> list[Neighbour]:
@@ -115,9 +119,18 @@ def _scatter(name: str, layout: Map, frame: Map, labels: Labels, colour_by: str,
     place = {row: at for at, row in enumerate(rows)}
     corners = frame.points if len(frame.rows) else layout.points
     components.scatter(
-        "embedding", name, layout.points[:_MOST_POINTS], [_visible(labels.names[row])[:40] for row in rows], groups, palette, legend, colour_by,
-        [place[row] for row in dict.fromkeys(marked) if row in place], np.stack([corners.min(0), corners.max(0)]), lambda at: params.put(row=rows[at]),
-    )  # fmt: skip
+        "embedding",
+        name,
+        layout.points[:_MOST_POINTS],
+        [_visible(labels.names[row])[:40] for row in rows],
+        groups,
+        palette,
+        legend,
+        colour_by,
+        [place[row] for row in dict.fromkeys(marked) if row in place],
+        np.stack([corners.min(0), corners.max(0)]),
+        lambda at: params.put(row=rows[at]),
+    )
 
 
 def _as_numbers(column: list[str]) -> Array | None:

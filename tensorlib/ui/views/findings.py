@@ -5,12 +5,12 @@ from dataclasses import fields
 
 import streamlit as st
 
-from tensorlib import health
+from tensorlib import health, jobs
 from tensorlib.export import report as html_report
 from tensorlib.health.evidence import RULES
 from tensorlib.health.ranking import folded
 from tensorlib.health.thresholds import Thresholds
-from tensorlib.model import Finding, TensorlibError
+from tensorlib.model import Finding, Progress, TensorlibError
 from tensorlib.text import plural
 from tensorlib.ui import cached, params, shell
 from tensorlib.ui.text import sentence
@@ -48,10 +48,26 @@ def report_button(view: View, muted: list[str]) -> None:
         limits = thresholds()
     except TensorlibError:
         return
+
+    def report() -> bytes:
+        def make(progress: Progress) -> bytes:
+            return html_report.html(view.run, health.examine(view.run, limits, muted, progress), view.tensors)
+
+        return bytes(
+            jobs.wait_for(
+                f"report {view.run.version} {view.pinned} {view.match} {limits} {muted}", make, lambda _: None
+            )
+        )
+
     st.download_button(
-        "Report", lambda: html_report.html(view.run, health.examine(view.run, limits, muted), view.tensors), "report.html", "text/html",
-        on_click="ignore", icon=":material/download:", help="One file with the findings, key charts and the table.",
-    )  # fmt: skip
+        "Report",
+        report,
+        "report.html",
+        "text/html",
+        on_click="ignore",
+        icon=":material/download:",
+        help="One file with the findings, key charts and the table.",
+    )
 
 
 def is_ready(view: View, muted: list[str]) -> bool:
@@ -145,9 +161,8 @@ def _listed(view: View, findings: Sequence[Finding]) -> None:
     lines = []
     for finding in findings[:_MOST_LISTED]:
         page, place = _proof(view, finding)
-        lines.append(
-            f"{_BADGES[finding.severity]} {sentence(finding.message)} [Show](<{shell.link_to(page, {**params.shared(), **place})}>)"
-        )
+        address = shell.link_to(page, {**params.shared(), **place})
+        lines.append(f"{_BADGES[finding.severity]} {sentence(finding.message)} [Show](<{address}>)")
     if len(findings) > _MOST_LISTED:
         lines.append(f"And {len(findings) - _MOST_LISTED:,} more, which `tensorloupe check --json` lists.")
     st.markdown("\n\n".join(lines))

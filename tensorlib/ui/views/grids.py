@@ -88,7 +88,8 @@ def scale_for(view: View, tensor: Tensor, scaling: str) -> Scale | None:
 
 def _remarks(page: Tiles, dead: Sequence[int]) -> str:
     pooled = (
-        f"Each cell stands for {page.pool[0]}×{page.pool[1]} values, and shows their NaN or else their largest magnitude."
+        f"Each cell stands for {page.pool[0]}×{page.pool[1]} values, "
+        "and shows their NaN or else their largest magnitude."
         if page.pooled
         else ""
     )

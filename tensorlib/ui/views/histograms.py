@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import streamlit as st
@@ -76,11 +77,12 @@ def _footer(tensor: Tensor, summary: Summary, bars: Bars) -> None:
         st.caption(f"{quantiles}  \n{outside}{hint}", width="stretch")
         if _brushed():
             st.button("Reset the range", on_click=lambda: params.put(range=None), icon=":material/zoom_out:")
-        edges = bars.edges.tolist()
-        tables.download(
-            f"{tensor.name}.histogram",
-            [{"from": a, "to": b, "count": n} for a, b, n in zip(edges, edges[1:], bars.counts.tolist(), strict=False)],
-        )
+        tables.download(f"{tensor.name}.histogram", _bin_rows(bars))
+
+
+def _bin_rows(bars: Bars) -> list[dict[str, float]]:
+    spans = pairwise(bars.edges.tolist())
+    return [{"from": low, "to": high, "count": n} for (low, high), n in zip(spans, bars.counts.tolist(), strict=True)]
 
 
 def _readable(results: Sequence[Sketched | Skipped]) -> list[Sketched]:
@@ -100,6 +102,7 @@ def gallery(view: View, selected: Tensor, axis: Axis, log: bool) -> None:
     found = _readable(cached.get(series.sketched, list(shown.values()), replace(axis, bins=48), False, cached.PROGRESS))
     items = [(one.name, shown[one.name].label, one.summary, one.bars) for one in found]
     components.gallery("gallery", items, log, selected.name, choose_tensor, axis.magnitudes)
+    tables.download("histograms", [{"name": one.name, **row} for one in found for row in _bin_rows(one.bars)])
 
 
 def over_steps(view: View, tensor: Tensor, axis: Axis, log: bool) -> None:
@@ -148,7 +151,8 @@ def over_steps(view: View, tensor: Tensor, axis: Axis, log: bool) -> None:
                 )
             )
             st.caption(
-                f"{len(ridges)} of {plural(len(every), 'step')}, each scaled to its own peak. Drawn from summaries, so approximate."
+                f"{len(ridges)} of {plural(len(every), 'step')}, each scaled to its own peak. "
+                "Drawn from summaries, so approximate."
             )
     with right:
         charts.show(charts.bands(evenly(rows, _MOST_BANDS), span, dict(evenly(list(broken.items()), _MOST_BANDS))))

@@ -190,9 +190,15 @@ def step_map(view: View, role: Role, measure: str, matrices: bool = False) -> No
         go("histograms", tensor=names[cell[0]], step=found.steps[cell[1]])
 
     components.heat_map(
-        "step_map", measure, np.asarray(values), scale, ("", [labels.get(name, name).removeprefix(f"{role.value}s/") for name in map(str, names)]),
-        ("step", found.steps), np.asarray(absent), open_it,
-    )  # fmt: skip
+        "step_map",
+        measure,
+        np.asarray(values),
+        scale,
+        ("", [labels.get(name, name).removeprefix(f"{role.value}s/") for name in map(str, names)]),
+        ("step", found.steps),
+        np.asarray(absent),
+        open_it,
+    )
     thinned = (
         f" Showing {len(found.steps)} of {found.of_steps:,} steps, evenly spaced."
         if found.of_steps > len(found.steps)

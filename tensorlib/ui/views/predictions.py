@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import streamlit as st
 
-from tensorlib.imaging import colours
+from tensorlib.export import files
+from tensorlib.imaging import colours, raster
 from tensorlib.imaging.colours import Scale
 from tensorlib.imaging.pictures import PRESETS, Normalisation
 from tensorlib.model import TASKS, Array, Progress, Role, Skipped
@@ -36,9 +38,13 @@ def choose_triplet(view: View) -> tuple[Triplet, Tensor] | None:
         dict.fromkeys([*likely, *(name for name, tensor in whole.items() if not tensor.is_parameter_shaped)])
     )[:5000]
     name = params.select(
-        "Prediction", "prediction", options if likely else [_NONE, *options], gone="prediction", width=340,
+        "Prediction",
+        "prediction",
+        options if likely else [_NONE, *options],
+        gone="prediction",
+        width=340,
         clears=["task", "target", "input", "cell", "follow", "samples_page"],
-    )  # fmt: skip
+    )
     if name not in whole:
         return None
     with_steps = [tensor for tensor in whole.values() if tensor.step in (whole[name].step, None)]
@@ -212,9 +218,16 @@ def _confusion(scores: Scores, look: Look) -> None:
             matrix[shown.index(target), shown.index(answer)] = count
     names = [look.class_name(label) for label in shown]
     components.heat_map(
-        "confusion", "samples", matrix, Scale(0, max(float(matrix.max()), 1)), ("target", names), ("predicted", names), matrix == 0,
-        lambda cell: params.put(cell=f"{shown[cell[0]]} {shown[cell[1]]}", samples_page=None), write_values=True,
-    )  # fmt: skip
+        "confusion",
+        "samples",
+        matrix,
+        Scale(0, max(float(matrix.max()), 1)),
+        ("target", names),
+        ("predicted", names),
+        matrix == 0,
+        lambda cell: params.put(cell=f"{shown[cell[0]]} {shown[cell[1]]}", samples_page=None),
+        write_values=True,
+    )
     if len(shown) < len(present):
         st.caption(f"The {len(shown)} most confused of {len(present):,} classes.")
 
@@ -259,7 +272,18 @@ def _samples(view: View, triplet: Triplet, prediction: Tensor, look: Look, score
         for label in scored.classes[:200]
     ] + ([("no depth", colours.rgb(colours.HOLE))] if scored.depth_scale else [])
     components.cards(
-        "samples", cards, [f"sample {card.sample}" for card in cards], 112, next((at for at, c in enumerate(cards) if c.sample == followed), None),
-        lambda at: params.put(follow=cards[at].sample), legend, scored.depth_scale,
-    )  # fmt: skip
+        "samples",
+        cards,
+        [f"sample {card.sample}" for card in cards],
+        112,
+        next((at for at, c in enumerate(cards) if c.sample == followed), None),
+        lambda at: params.put(follow=cards[at].sample),
+        legend,
+        scored.depth_scale,
+    )
+    pictures = [(f"{card.sample} {title}", pixels) for card in cards for title, pixels in card.panels.items()]
+    if pictures:
+        captions, pixels = zip(*pictures, strict=True)
+        sheet = partial(raster.sheet, files.caption(prediction), "", pixels, captions, scored.depth_scale)
+        st.download_button("PNG", sheet, "samples.png", on_click="ignore", type="tertiary", icon=":material/download:")
     return followed

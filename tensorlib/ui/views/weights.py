@@ -173,7 +173,8 @@ def low_precision(weights: Sequence[Tensor]) -> None:
         {"weight": st.column_config.TextColumn(), "outlier channels": "outlier channels", **bars},
     )
     st.caption(
-        "Signal to quantisation noise, in dB: higher is better, and blank where nothing is lost. float8 is e4m3, scaled to the tensor."
+        "Signal to quantisation noise, in dB: higher is better, and blank where nothing is lost. "
+        "float8 is e4m3, scaled to the tensor."
     )
     tables.download("low_precision", rows)
 

@@ -1,0 +1,48 @@
+"""The manual's commands and code are run, and its links and tables checked."""
+
+import re
+import shlex
+from dataclasses import fields
+
+import pytest
+import torch
+
+import tensorlib
+from tensorlib.health.evidence import RULES
+from tensorlib.health.thresholds import Thresholds
+from tests.support.app import ROOT
+
+PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(language):
+    return [block for text in PAGES.values() for block in re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)]
+
+
+@pytest.mark.parametrize("line", [line for block in blocks("sh") for line in block.splitlines()])
+def test_a_command_works(line, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = cli(*shlex.split(line)[1:])
+    assert (result.status, result.err, bool(result.out)) == (0, "", True)
+
+
+def test_the_python_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.Linear(2, 1)
+    given = {"model": model, "loader": [(torch.ones(3, 2), torch.ones(3, 1))], "criterion": torch.nn.MSELoss()}
+    for block in blocks("python"):
+        exec(block, given | {"optimizer": torch.optim.SGD(model.parameters(), 0.1)})
+    assert tensorlib.open("runs/a").steps("gradients/weight") == [0]
+
+
+def test_links_lead_somewhere():
+    links = [path.parent / link for path, text in PAGES.items() for link in re.findall(r"\]\(([^)#]+)", text)]
+    assert links
+    assert [link for link in links if not link.exists()] == []
+
+
+def test_every_rule_and_threshold_is_listed():
+    text = PAGES[ROOT / "docs/findings.md"]
+    listed = {name: float(value) for name, value in re.findall(r"`(\w+)` ([0-9.e-]+)[, ]", text)}
+    assert listed == {field.name: field.default for field in fields(Thresholds)}
+    assert all(f"| `{rule}` |" in text for rule in RULES)
