@@ -100,6 +100,8 @@ def _label_column(header: list[str]) -> int | None:
 
 def _from_table(file: str, lines: list[tuple[int, list[str]]], rows: int | None) -> Labels:
     """A stray line would shift every later label onto the wrong row, so it is refused."""
+    if all(len(cells) > 1 and not cells[-1] for _, cells in lines):  # Each line ends in a separator.
+        lines = [(at, cells[:-1]) for at, cells in lines]
     width = Counter(len(cells) for _, cells in lines).most_common(1)[0][0]
     header, *table = (cells for _, cells in lines)
     named = _label_column(header)

@@ -164,6 +164,7 @@ def overlay(named: Mapping[str, Bars], log: bool, magnitudes: bool) -> Spec:
     edges = np.array([min(bars.edges[0] for bars in named.values()), max(bars.edges[-1] for bars in named.values())])
     least = min((row["share"] for row in rows if row["share"]), default=1)
     y = _number("share", "share of values", stack=None, scale={"type": "symlog", "constant": least} if log else {})
+    y["axis"] |= {"values": [10.0**power for power in range(math.floor(math.log10(least)), 1)]} if log else {}
     encoding = {
         "x": _value_axis("value", edges, magnitudes),
         "y": y,

@@ -59,6 +59,7 @@ def pick_tensor(candidates: Sequence[Tensor], *preferred: Role, label: str = "Te
         or [t for t in candidates if not t.is_scalar]
         or candidates
     )
+    shaped = sorted(shaped, key=lambda tensor: "_input_" in tensor.name)  # In a trial, those repeat an output.
     default = next((tensor for role in preferred for tensor in shaped if tensor.role is role), shaped[0])
     wanted = params.get("tensor")
     # One that merely doesn't suit this page isn't gone.

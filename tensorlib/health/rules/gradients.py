@@ -1,5 +1,6 @@
 """Rules about the size of gradients."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,8 +13,14 @@ from tensorlib.text import number
 
 def _typical(figures: Summary) -> float:
     """The mean absolute value. Zeros are left out, since an embedding's gradient is mostly those."""
+    if figures.mean_abs is None:  # Only other reductions were saved. The root mean square is never less.
+        return math.hypot(figures.mean or 0, figures.std or 0)
     touched = 1 - figures.zeros / figures.count if figures.count else 1
-    return (figures.mean_abs or 0) / touched if touched else 0.0
+    return figures.mean_abs / touched if touched else 0.0
+
+
+def _is_measured(figures: Summary) -> bool:
+    return figures.mean_abs is not None or None not in (figures.mean, figures.std)
 
 
 def _has_converged(evidence: Evidence) -> bool:
@@ -32,7 +39,7 @@ def _has_converged(evidence: Evidence) -> bool:
 )
 def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
     limits = evidence.limits
-    measured = [series for series in evidence.weight_gradients if evidence[series[-1]].mean_abs is not None]
+    measured = [series for series in evidence.weight_gradients if _is_measured(evidence[series[-1]])]
     gradients = evidence.needs(measured, "the gradients of weights")
     if _has_converged(evidence):
         return
@@ -49,7 +56,7 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
         if len(stretch) >= min(len(series), 3):
             last = stretch[-1]
             message = (
-                f"{last.label} stays tiny{since(stretch[0])}: its mean absolute value is "
+                f"{last.label} stays tiny{since(stretch[0])}: its typical size is "
                 f"{number(_typical(evidence[last]), 2)}, below {number(limit(last), 2)}."
             )
             yield found("warning", stretch[0], message)
