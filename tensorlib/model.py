@@ -182,8 +182,11 @@ class TensorInfo:
     role: Role
 
 
+_NO_NUMBERS = np.zeros(0, np.int64)
+
+
 def _no_numbers() -> Array:
-    return np.zeros(0, np.int64)
+    return _NO_NUMBERS
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -10,7 +10,6 @@ from tensorlib.model import Array, TensorlibError
 
 MOST_BINS = 2**20
 _COMB_FREE = 16  # With this many whole numbers to a bin, one more or less doesn't show.
-_RAMP = np.arange(4097.0)
 
 
 class Plan(NamedTuple):
@@ -23,10 +22,17 @@ class Plan(NamedTuple):
 
     @property
     def edges(self) -> Array:
-        ramp = _RAMP[: self.bins + 1] if self.bins < len(_RAMP) else np.arange(self.bins + 1.0)
-        edges = ramp * self.step + self.low
-        edges[-1] = self.high
-        return edges
+        return np.asarray(edges_of(np.array([self], float), self.bins)[0])
+
+
+def edges_of(plans: Array, bins: int) -> Array:
+    """A row for each plan. One with fewer bins ends early, and what follows its last edge means nothing."""
+    low, high, step, own = plans.T
+    edges = np.minimum(np.arange(bins + 1.0), own[:, None] - 1)
+    edges *= step[:, None]
+    edges += low[:, None]
+    edges[np.arange(len(plans)), own.astype(np.intp)] = high
+    return edges
 
 
 def checked(bins: int) -> int:

@@ -34,6 +34,7 @@ from tensorlib.reduce.state import (
 )
 
 BLOCK = 4096
+STRETCH = 1024  # For counting, whose slots must stay in cache beside the values.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -68,16 +69,6 @@ def _gap(value: Any, shift: Any) -> Any:
     return value - shift
 
 
-@_kernel(fastmath={"reassoc", "nsz", "contract"})
-def _sums(block: Array, shift: Any) -> tuple[float, float]:
-    total = squares = 0.0
-    for i in range(block.size):
-        gap = _gap(np.float64(block[i]), shift)
-        total += gap
-        squares += gap * gap
-    return total, squares
-
-
 @_kernel(fastmath={"reassoc", "nsz"})
 def _magnitude(block: Array) -> float:
     total = 0.0
@@ -86,19 +77,23 @@ def _magnitude(block: Array) -> float:
     return total
 
 
-@_kernel()
-def _extremes(bits: Array, found: Array) -> int:
-    """Finds the least and greatest floats, and counts the zeros. By their bits, since that vectorises."""
-    whole = bits.dtype.type
-    magnitude = whole(np.iinfo(bits.dtype).max)
+@_kernel(fastmath={"reassoc", "nsz", "contract"})
+def _sums(block: Array, shift: Any, extremes: Array) -> tuple[float, float, int]:
+    """Sums about a shift, and the count of zeros. The extremes are found by their bits, since that vectorises."""
+    bits, whole = block.view(extremes.dtype), extremes.dtype.type
+    magnitude = whole(np.iinfo(extremes.dtype).max)
     low, high, zeros = magnitude, whole(-magnitude - 1), whole(0)
-    for i in range(bits.size):
+    total = squares = 0.0
+    for i in range(block.size):
+        gap = _gap(np.float64(block[i]), shift)
+        total += gap
+        squares += gap * gap
         key = whole(bits[i] ^ magnitude) if bits[i] < 0 else bits[i]
         low, high = min(low, key), max(high, key)
         zeros = whole(zeros + whole(whole(bits[i] & magnitude) == 0))
-    found[0] = low ^ magnitude if low < 0 else low
-    found[1] = high ^ magnitude if high < 0 else high
-    return int(zeros)
+    extremes[0] = low ^ magnitude if low < 0 else low
+    extremes[1] = high ^ magnitude if high < 0 else high
+    return total, squares, int(zeros)
 
 
 @_kernel()
@@ -129,14 +124,14 @@ def _scan(values: Array, state: Array, sketch: Array, magnitudes: bool, extremes
         figures = state[row % channels]
         for start in range(0, inner, BLOCK):
             block = values[row // channels, row % channels, start : start + BLOCK]
-            zeros = _extremes(block.view(extremes.dtype), extremes)
+            shift = np.float64(block[0])
+            total, squares, zeros = _sums(block, shift, extremes)
             if not (np.isfinite(ends[0]) and np.isfinite(ends[1])):  # NaN sorts outermost too.
                 block = kept[: _keep_finite(block, kept, figures)]
                 if block.size == 0:
                     continue
-                _extremes(block.view(extremes.dtype), extremes)
-            shift = np.float64(block[0])
-            total, squares = _sums(block, shift)
+                shift = np.float64(block[0])
+                total, squares, zeros = _sums(block, shift, extremes)
             share = block.size / (figures[FINITE] + block.size)
             gap = shift + total / block.size - figures[MEAN]
             figures[SQUARES] += max(squares - total * total / block.size, 0.0) + gap * gap * figures[FINITE] * share
@@ -179,7 +174,7 @@ def count_bins(values: Array, plans: Array, counts: Array, strays: bool) -> None
     """Add the values to each channel's bins. Without `strays`, all must be finite and inside their plan."""
     outer, channels, inner = values.shape
     slots = counts.shape[1]
-    found = np.empty(BLOCK, np.uint32)
+    found = np.empty(STRETCH, np.uint32)
     # Four tables, so that a run of equal values (a ReLU's zeros) doesn't wait on one counter. They pay in long rows.
     tables = np.zeros((4, slots), np.int64)
     apart = outer * inner >= 16 * slots
@@ -187,12 +182,12 @@ def count_bins(values: Array, plans: Array, counts: Array, strays: bool) -> None
         own, plan = counts[channel], plans[channel]
         first, second, third, fourth = (tables[0], tables[1], tables[2], tables[3]) if apart else (own, own, own, own)
         for row in range(outer):
-            for start in range(0, inner, BLOCK):
-                block = values[row, channel, start : start + BLOCK]
+            for start in range(0, inner, STRETCH):
+                block = values[row, channel, start : start + STRETCH]
                 _locate(block, plan, found)
                 if strays:
                     _mark_strays(block, plan, slots, found)
-                following = block.ctypes.data + block.nbytes
+                following = block.ctypes.data + 2 * block.nbytes
                 for i in range(block.size // 4):
                     _prefetch(following + 4 * i * block.itemsize)  # Memory would idle while we count.
                     first[found[4 * i]] += 1

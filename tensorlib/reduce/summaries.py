@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:
     """With no bins, it takes one pass and has no histogram. Only then, or with the sketch, is there a mean_abs."""
     whole = is_whole(data.dtype)
     if not bins and (small := passes.scan_small(data)) and not _is_extreme(small, whole):
-        return _summary(small, whole, _NO_BINS, _NO_COUNTS)
+        return _summary(small, whole, _NO_COUNTS, _NO_COUNTS)
     with passes.over(data) as values:
         if data.size >= _PATTERNS_FROM and item_size(data.dtype) <= 2:
             return _of_patterns(values.count_patterns(item_size(data.dtype)), data.dtype, bins or 1)
@@ -44,11 +45,11 @@ def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:
         if _is_extreme(figures, whole):
             summary = (_of_huge_integers if whole else _rescaled)(values, figures, bins or 1)
         elif not bins:
-            summary = _summary(figures, whole, _NO_BINS, _NO_COUNTS)
+            summary = _summary(figures, whole, _NO_COUNTS, _NO_COUNTS)
         else:
             plan = _plan(figures, bins, whole)
             counts = values.count_bins(np.array([plan], float), bins, strays=figures[s.FINITE] < data.size)
-            summary = _summary(figures, whole, plan, counts[0])
+            summary = _summary(figures, whole, plan.edges, counts[0])
     if not sketch:
         return summary
     keys = (table != 0).nonzero()[0]
@@ -64,9 +65,12 @@ def of_channels(data: Data, axis: int, bins: int) -> list[Summary]:
             _NO_BINS if apart else _plan(figures, bins, whole) for figures, apart in zip(rows, extreme, strict=True)
         ]
         strays = any(extreme) or sum(figures[s.FINITE] for figures in rows) < data.size
-        counts = values.count_bins(np.array(plans, float).reshape(-1, 4), bins, strays)
+        table = np.fromiter(chain.from_iterable(plans), float).reshape(-1, 4)
+        counts, edges = values.count_bins(table, bins, strays), binning.edges_of(table, bins)
     return [
-        summarize(passes.take(data, axis, [i]), bins) if extreme[i] else _summary(rows[i], whole, plans[i], counts[i])
+        summarize(passes.take(data, axis, [i]), bins)
+        if extreme[i]
+        else _summary(rows[i], whole, edges[i, : plans[i].bins + 1], counts[i])
         for i in range(len(rows))
     ]
 
@@ -160,7 +164,7 @@ def _is_extreme(figures: list[float], whole: bool) -> bool:
     return largest >= _EXACT_WHOLE if whole else largest > 0 and not _SQUARES_FIT[0] < largest < _SQUARES_FIT[1]
 
 
-def _summary(figures: list[float], whole: bool, plan: binning.Plan, counts: Array) -> Summary:
+def _summary(figures: list[float], whole: bool, edges: Array, counts: Array) -> Summary:
     finite, mean, squares, abs_sum, low, high, *tallies = figures
     zeros, nan, posinf, neginf = map(int, tallies)
     count = int(finite) + nan + posinf + neginf
@@ -181,8 +185,8 @@ def _summary(figures: list[float], whole: bool, plan: binning.Plan, counts: Arra
         high,
         mean,
         std,
-        counts[: plan.bins],
-        plan.edges if counts.size else counts,
+        counts[: len(edges) - 1],
+        edges,
         None if math.isnan(abs_sum) else abs_sum / finite,
         norm,
         whole,
@@ -207,7 +211,7 @@ def _of_patterns(table: Array, dtype: str, bins: int) -> Summary:
         figures[: s.ZEROS] = finite, mean, spread, magnitude, float(values.min()), float(values.max())
     plan = _plan(figures, bins, is_whole(dtype))
     slots = np.minimum(np.searchsorted(plan.edges, values, side="right") - 1, plan.bins - 1)
-    summary = _summary(figures, is_whole(dtype), plan, np.bincount(slots, weights, plan.bins).astype(np.int64))
+    summary = _summary(figures, is_whole(dtype), plan.edges, np.bincount(slots, weights, plan.bins).astype(np.int64))
     keys, groups = np.unique((values.view(np.uint64) >> s.SKETCH_SHIFT).astype(np.uint16), return_inverse=True)
     return replace(summary, sketch_keys=keys, sketch_counts=np.bincount(groups, weights).astype(np.int64))
 
@@ -219,7 +223,7 @@ def _rescaled(values: passes.Passes, rough: list[float], bins: int) -> Summary:
     values.convert = lambda piece: np.ldexp(passes.as_float(piece), -exponent)
     figures = values.scan()[0][0].tolist()
     plan = binning.plan(figures[s.MIN], figures[s.MAX], bins, resolution=math.ldexp(math.ulp(largest), -exponent))
-    scaled = _summary(figures, False, plan, values.count_bins(np.array([plan], float), bins)[0])
+    scaled = _summary(figures, False, plan.edges, values.count_bins(np.array([plan], float), bins)[0])
 
     def restored(value: Any) -> Any:
         with np.errstate(over="ignore"):
@@ -240,7 +244,7 @@ def _of_huge_integers(values: passes.Passes, rough: list[float], bins: int) -> S
     values.convert = lambda piece: (piece.view(np.uint64) - np.uint64(low % 2**64)).astype(np.float64)
     figures = values.scan()[0][0].tolist()
     plan = binning.plan(0, float(high - low), bins, resolution=math.ulp(max(-low, high)))
-    shifted = _summary(figures, True, plan, values.count_bins(np.array([plan], float), bins)[0])
+    shifted = _summary(figures, True, plan.edges, values.count_bins(np.array([plan], float), bins)[0])
     edges = shifted.edges + float(low)
     edges[-1] = max(edges[-1], float(high), np.nextafter(edges[-2], np.inf))
     mean, finite = low + figures[s.MEAN], figures[s.FINITE]

@@ -1,6 +1,7 @@
 """Figures that the browser draws itself, so that hovering costs no round trip. Their code is in web/."""
 
 import base64
+import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -34,7 +35,9 @@ def _mount(kind: str, key: str, data: Mapping[str, Any], on_pick: OnPick) -> Non
     component = st.components.v2.component(
         f"loupe_{kind}", js=_source("common.js") + _source(f"{kind}.js"), css=_source("figures.css")
     )
-    component(key=key, data={**data, "pickable": on_pick is not None}, on_pick_change=picked)
+    # As bytes, since Streamlit would import pandas to look through a dict.
+    content = json.dumps({**data, "pickable": on_pick is not None}, separators=(",", ":")).encode()
+    component(key=key, data=content, on_pick_change=picked)
 
 
 def _encoded(content: bytes) -> str:

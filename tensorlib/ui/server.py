@@ -1,10 +1,8 @@
 """Ties the hosting rules to Streamlit's server."""
 
 import asyncio
-import importlib
 import os
 import sys
-import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -34,8 +32,6 @@ def middleware() -> list[Middleware]:
 @asynccontextmanager
 async def lifespan(app: object) -> AsyncIterator[None]:
     kernels.wait = False
-    # Streamlit imports pandas for the first chart. This way it does so while the browser is still loading.
-    threading.Thread(target=importlib.import_module, args=["pandas"]).start()
     print(f"\n  Tensorloupe is at {policy().link(st.get_option('server.port'), _base_path())}\n", flush=True)
     sweeper = asyncio.create_task(_free_departed())
     yield

@@ -1,4 +1,4 @@
-export default function (component) {
+function draw(component) {
   const { cards, side, selected, classes, legend } = component.data;
   const root = freshRoot(component);
   if (classes.length || legend.stops) {

@@ -112,3 +112,6 @@ function withImage(component, use) {
   const parent = component.parentElement, turn = (parent.turn = {});
   imageOf(component.data.png).then((image) => parent.turn === turn && use(image));
 }
+
+// Each figure's own file follows this one, and defines draw.
+export default (component) => draw({ ...component, data: JSON.parse(new TextDecoder().decode(component.data)) });

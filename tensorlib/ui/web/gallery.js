@@ -1,4 +1,4 @@
-export default function (component) {
+function draw(component) {
   const { cards, log, large, selected } = component.data;
   const grid = element(freshRoot(component), "div", large ? "grid large" : "grid");
   for (const { id, title, counts, ends, outside, figures, alert } of cards) {

@@ -1,6 +1,6 @@
 const ROWS_PER_PANEL = 512; // Every row gets a pixel at least, so a long map is set in panels side by side.
 
-export default function (component) {
+function draw(component) {
   const { title, rows, columns, rowTitle, columnTitle, legend, writeValues, height, flagged } = component.data;
   const values = floatsOf(component.data.values);
   const shortened = (text) => (text.length > 38 ? `…${text.slice(-37)}` : text);

@@ -1,6 +1,6 @@
 const HEIGHT = 540, MARGIN = 36, MOST_LABELS = 80;
 
-export default function (component) {
+function draw(component) {
   const { labels, palette, marked, legend, colouredBy, file } = component.data;
   const points = floatsOf(component.data.points), groups = bytesOf(component.data.groups), count = labels.length;
   const parent = component.parentElement;

@@ -1,4 +1,4 @@
-export default function (component) {
+function draw(component) {
   const { shape, channels, dead, selected, pool, wrapped, legend, tileSize } = component.data;
   const [count, rows, columns, depth = 1] = shape;
   const values = floatsOf(component.data.values);
