@@ -65,8 +65,8 @@ def ranked(findings: list[Finding], layer_of: Callable[[Finding], str]) -> list[
         family_of[at] = family
         if finding.severity != "note":
             first_of_rule.setdefault(finding.rule, family)
-    for finding, cause in attached:
-        family_of[cause].append(finding)
+    for finding, cause_at in attached:
+        family_of[cause_at].append(finding)
     families.sort(key=lambda family: (min(SEVERITIES.index(f.severity) for f in family), _priority(family[0])))
     flat: list[Finding] = []
     for cause, *effects in families:

@@ -28,7 +28,7 @@ class Plan(NamedTuple):
 def edges_of(plans: Array, bins: int) -> Array:
     """A row for each plan. One with fewer bins ends early, and what follows its last edge means nothing."""
     low, high, step, own = plans.T
-    edges = np.minimum(np.arange(bins + 1.0), own[:, None] - 1)
+    edges: Array = np.minimum(np.arange(bins + 1.0), own[:, None] - 1)
     edges *= step[:, None]
     edges += low[:, None]
     edges[np.arange(len(plans)), own.astype(np.intp)] = high

@@ -48,8 +48,7 @@ def _kernel(**options: Any) -> Callable[[Function], Function]:
     return compile_lazily
 
 
-@numba.extending.intrinsic
-def _prefetch(typing: Any, address: Any) -> Any:
+def _prefetching(typing: Any, address: Any) -> Any:
     """Ask for the memory at an address. It is only a hint, so any address is safe."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -61,6 +60,9 @@ def _prefetch(typing: Any, address: Any) -> Any:
         )
 
     return numba.void(numba.uintp), build
+
+
+_prefetch: Any = numba.extending.intrinsic(_prefetching)
 
 
 @_kernel(fastmath=False)

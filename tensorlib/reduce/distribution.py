@@ -77,9 +77,9 @@ class Distribution:
 
     def quantiles(self, shares: Sequence[float]) -> Array:
         ranks = np.asarray(shares) * max(self.total - 1, 0) + 0.5
-        values = np.interp(ranks, self._below, self._points)
+        values: Array = np.interp(ranks, self._below, self._points)
         values[np.abs(values) < 1 / _DRAWABLE] = 0  # The sketch's first bin.
-        return np.floor(values + 1e-9) if self.summary.whole else values
+        return np.asarray(np.floor(values + 1e-9)) if self.summary.whole else values
 
     def span(self) -> Range:
         return float(self._points[0]), float(self._points[-1])
