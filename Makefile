@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench chromium
+.PHONY: run test lint bench chromium nginx
 
 run: .venv/.app
 	$(BIN)/streamlit run app.py $(if $(RUN),-- $(RUN))
 
-test: .venv/.dev .venv-smdebug/.ready chromium
+test: .venv/.dev .venv-smdebug/.ready chromium nginx
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/.dev
@@ -37,3 +37,8 @@ chromium: .venv/.dev
 	@command -v chromium || command -v chromium-browser || command -v google-chrome \
 	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
 	|| $(BIN)/playwright install chromium
+
+# For the test of the hosting guide. Debian's package is unpacked, since installing it would start a server.
+nginx: .venv/.dev
+	@PATH="$$PATH:/usr/sbin:.venv/nginx/usr/sbin" command -v nginx \
+	|| { { [ "$$(id -u)" != 0 ] || apt-get update -qq; } && cd .venv && apt-get download -qq nginx && dpkg -x nginx_*.deb nginx; }

@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import tensorlib
+from benchmarks.launch import BARS
 from benchmarks.timing import COMMAND, medians, memory, process
 from tests.support.app import app, chromium, new_page, settle
 
@@ -62,6 +63,19 @@ def in_the_app(browser, model, cache):
         return marks, memory(server)
 
 
+def leaving_midway(browser, model, cache):
+    """Seconds to another page's histogram, asked for while the overview is still filling in."""
+    with app(model, env={"TENSORLOUPE_CACHE": str(cache)}) as server:
+        page = new_page(browser)
+        page.goto(server.url)
+        page.wait_for_selector("th:text-is('std')", state="attached")
+        page.get_by_text("Reading tensors").wait_for()
+        started = time.perf_counter()
+        page.get_by_test_id("stTopNavLink").filter(has_text="Histograms").last.click()
+        page.wait_for_selector(BARS)
+        return time.perf_counter() - started
+
+
 def measure(folder):
     with (folder / "one.npy").open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (750, 10**6)})
@@ -79,8 +93,8 @@ def measure(folder):
     took, peak = process([*COMMAND, "compare", a, b, "--by-order"])
     yield "comparing two of 5 GB", f"{peak:.0f} MB, {took:.0f} s"
 
-    cold, warm = (process([*COMMAND, "stats", large])[0] for _ in range(2))
-    yield "stats on 10 GB again, whole commands", f"{cold / warm:.0f}× faster ({cold:.2f} and {warm:.2f} s)"
+    cold, warm = (process([*COMMAND, "index", large])[0] for _ in range(2))
+    yield "all summaries of 10 GB again, whole commands", f"{cold / warm:.0f}× faster ({cold:.2f} and {warm:.2f} s)"
 
     with chromium() as browser:
         for name, model in ("10 MB", small), ("10 GB", large), ("10 GB after a restart", large):
@@ -90,3 +104,4 @@ def measure(folder):
                 "names {:.1f} s, first figures {:.1f} s, all {:.1f} s, findings {:.1f} s".format(*marks)
                 + f"; {peak:.0f} MB",
             )
+        yield "another page, while 10 GB fills in", f"{leaving_midway(browser, large, folder / 'other-cache'):.1f} s"

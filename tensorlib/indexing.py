@@ -11,7 +11,8 @@ from tensorlib import sources
 from tensorlib.health.layers import is_matrix
 from tensorlib.model import Progress, Role, Skipped, TensorlibError, TensorRef, no_progress, require
 from tensorlib.reduce import store, stored
-from tensorlib.run import Run, Tensor
+from tensorlib.run import Run
+from tensorlib.tensors import Tensor
 
 _BATCH_VALUES = 2**24
 _BATCH_TENSORS = 256

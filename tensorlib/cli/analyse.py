@@ -11,8 +11,9 @@ from tensorlib.health.ranking import SEVERITIES, folded
 from tensorlib.health.thresholds import Thresholds
 from tensorlib.model import TensorlibError
 from tensorlib.predictions import metrics, triplets
-from tensorlib.run import Run, Tensor
+from tensorlib.run import Run
 from tensorlib.sources import labels, open_run
+from tensorlib.tensors import Tensor
 from tensorlib.text import listing, number, plural, shape_text
 
 _MOST_ROWS = 20

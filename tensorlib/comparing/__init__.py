@@ -9,8 +9,9 @@ from tensorlib.comparing.pairing import Rules, Side
 from tensorlib.model import Comparison, Pair, Progress, TensorlibError, no_progress
 from tensorlib.reduce import stored
 from tensorlib.reduce.engine import parallel
-from tensorlib.run import Run, Tensor
+from tensorlib.run import Run
 from tensorlib.sources import as_run
+from tensorlib.tensors import Tensor
 from tensorlib.text import plural, shape_text
 
 

@@ -10,8 +10,8 @@ from tensorlib.model import Array, Data, Reader, Shape
 from tensorlib.reduce import summaries
 from tensorlib.reduce.distribution import Range
 from tensorlib.reduce.passes import PIECE, as_float
-from tensorlib.run import Tensor
 from tensorlib.sources.arrays import Transposed
+from tensorlib.tensors import Tensor
 
 
 def aligned(b: Tensor, axes: Shape | None) -> Data:

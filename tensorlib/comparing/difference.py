@@ -12,8 +12,8 @@ from tensorlib.model import Array, Data, Shape, is_whole
 from tensorlib.reduce import stored
 from tensorlib.reduce.engine import THREADS, parallel
 from tensorlib.reduce.passes import as_float
-from tensorlib.run import Tensor
 from tensorlib.sources.arrays import Transposed
+from tensorlib.tensors import Tensor
 
 _PIECE = 2**16  # Small enough for its temporaries to stay in cache.
 MOST_TRANSPOSED = 2**26  # Values; a transposition is held whole.

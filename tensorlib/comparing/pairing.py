@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensorlib.roles import unwrapped
-from tensorlib.run import Run, Tensor, in_computation_order, matching
+from tensorlib.run import Run
+from tensorlib.tensors import Tensor, in_computation_order, matching
 from tensorlib.text import Pattern
 
 

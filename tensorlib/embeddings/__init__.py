@@ -8,9 +8,10 @@ import numpy as np
 from tensorlib.model import Array, Role, TensorlibError, require
 from tensorlib.reduce import stored
 from tensorlib.reduce.passes import as_float
-from tensorlib.run import Run, Tensor
+from tensorlib.run import Run
 from tensorlib.sources import labels as label_files
 from tensorlib.sources.labels import Labels
+from tensorlib.tensors import Tensor
 from tensorlib.text import listing
 
 MOST_VALUES = 2**30

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorlib.model import Array, TensorlibError, numpy_dtype
 from tensorlib.reduce.passes import PIECE, as_float
-from tensorlib.run import Tensor
+from tensorlib.tensors import Tensor
 from tensorlib.text import number
 
 DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64")

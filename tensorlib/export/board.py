@@ -12,8 +12,9 @@ from tensorlib import embeddings
 from tensorlib.export.files import Output, caption, of_bytes
 from tensorlib.export.pictures import card_picture, predictions_in
 from tensorlib.model import TensorlibError, require
-from tensorlib.run import Run, Tensor
+from tensorlib.run import Run
 from tensorlib.sources.labels import Labels
+from tensorlib.tensors import Tensor
 from tensorlib.text import file_name
 
 

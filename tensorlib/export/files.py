@@ -9,7 +9,8 @@ from typing import IO
 
 from tensorlib.model import Progress, Skipped, TensorlibError
 from tensorlib.reduce.engine import parallel
-from tensorlib.run import Run, Tensor
+from tensorlib.run import Run
+from tensorlib.tensors import Tensor
 from tensorlib.text import file_name, plural
 
 

@@ -13,8 +13,9 @@ from tensorlib.predictions.triplets import Triplet
 from tensorlib.reduce import distribution, stored, summaries
 from tensorlib.reduce.distribution import Bars, Distribution
 from tensorlib.reduce.passes import take
-from tensorlib.run import Frame, Run, Tensor
+from tensorlib.run import Run
 from tensorlib.sources.arrays import Held
+from tensorlib.tensors import Frame, Tensor
 from tensorlib.text import figures_line
 
 _CHANNELS_AT_ONCE = 64

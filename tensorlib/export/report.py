@@ -9,7 +9,8 @@ from tensorlib.health import Report
 from tensorlib.health.ranking import folded
 from tensorlib.imaging import raster
 from tensorlib.model import Finding, Role, TensorlibError
-from tensorlib.run import Run, Tensor, evenly
+from tensorlib.run import Run, evenly
+from tensorlib.tensors import Tensor
 from tensorlib.text import number, plural, shape_text
 
 MOST_PICTURES = 12

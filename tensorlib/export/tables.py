@@ -8,7 +8,8 @@ from typing import Any
 from tensorlib.model import Progress, Skipped, Summary, no_progress
 from tensorlib.reduce import stored, summaries
 from tensorlib.reduce.passes import as_float
-from tensorlib.run import Run, Tensor
+from tensorlib.run import Run
+from tensorlib.tensors import Tensor
 
 COUNTS = ("count", "nan", "posinf", "neginf", "zeros")
 FIGURES = ("min", "max", "mean", "std")

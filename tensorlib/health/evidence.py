@@ -13,7 +13,8 @@ import numpy as np
 from tensorlib.health.thresholds import Thresholds
 from tensorlib.model import Array, Finding, Progress, Role, Skipped, Summary
 from tensorlib.reduce import stored
-from tensorlib.run import Run, Tensor, in_computation_order
+from tensorlib.run import Run
+from tensorlib.tensors import Tensor, in_computation_order
 
 Result = TypeVar("Result")
 Series = list[Tensor]  # One tensor, over steps.

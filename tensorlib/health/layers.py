@@ -13,7 +13,8 @@ from tensorlib.health import measures
 from tensorlib.health.thresholds import Thresholds
 from tensorlib.model import Array, Progress, Role, Skipped, Summary, is_whole, no_progress
 from tensorlib.reduce import stored
-from tensorlib.run import Run, Tensor, evenly, matching
+from tensorlib.run import Run, evenly
+from tensorlib.tensors import Tensor, matching
 
 MOST_STEPS = 200  # Columns of a map. A longer run shows evenly spaced steps, and says so.
 

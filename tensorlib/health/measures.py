@@ -12,7 +12,7 @@ from tensorlib.model import Array, TensorlibError, numpy_dtype
 from tensorlib.reduce import stored
 from tensorlib.reduce.engine import parallel
 from tensorlib.reduce.passes import PIECE, as_float, take
-from tensorlib.run import Tensor
+from tensorlib.tensors import Tensor
 
 INT4_GROUP = 32
 FORMATS = ("int8 per tensor", "int8 per channel", f"int4 in groups of {INT4_GROUP}", "float16", "bfloat16", "float8")

@@ -15,8 +15,8 @@ from tensorlib.reduce import stored
 from tensorlib.reduce.distribution import Distribution
 from tensorlib.reduce.engine import parallel
 from tensorlib.reduce.passes import PIECE, as_float
-from tensorlib.run import Tensor
 from tensorlib.sources.arrays import Held
+from tensorlib.tensors import Tensor
 
 MOST_CELLS = 120_000  # On a page; each costs about ten bytes to send.
 MOST_SIDE = 512

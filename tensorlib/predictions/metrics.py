@@ -11,7 +11,6 @@ from tensorlib.predictions.tasks import MOST_CLASSES, Answers
 from tensorlib.reduce.passes import as_float
 
 IGNORE = 255
-HEADLINE = {"classification": "accuracy", "segmentation": "miou", "depth": "abs_rel", "image": "psnr"}
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,8 @@ from tensorlib.model import Array, TensorlibError
 from tensorlib.predictions import metrics, tasks, triplets
 from tensorlib.predictions.triplets import Triplet
 from tensorlib.reduce.passes import as_float, take
-from tensorlib.run import Run, Tensor
+from tensorlib.run import Run
+from tensorlib.tensors import Tensor
 from tensorlib.text import number
 
 TOP_CLASSES = 3

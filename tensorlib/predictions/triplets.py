@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from tensorlib.model import TASKS, Array, Progress, Role, Skipped, TensorlibError, no_progress
 from tensorlib.predictions import metrics, tasks
 from tensorlib.reduce import stored
-from tensorlib.run import Run, Tensor, evenly
+from tensorlib.run import Run, evenly
+from tensorlib.tensors import Tensor
 
 MOST_VALUES = 2**28
 MOST_STEPS = 100

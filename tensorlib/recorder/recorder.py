@@ -18,11 +18,11 @@ import torch
 from torch import nn
 
 from tensorlib.model import TASKS, Role, TensorlibError
-from tensorlib.recorder import watch
+from tensorlib.recorder import state, watch
 from tensorlib.recorder.capture import Batch, Captured, Hook, Tap, copied, tensors_in, undisturbed
 from tensorlib.recorder.samples import FixedSamples, Predict
 from tensorlib.recorder.writer import Writer
-from tensorlib.roles import guess_role, unwrapped
+from tensorlib.roles import guess_role
 from tensorlib.run import MODES
 from tensorlib.text import Pattern, listing
 
@@ -239,42 +239,16 @@ class Recorder:
                 self._save(step, self._replay(step.batches if known else [], faults=True), known, with_gradients=False)
 
     def _save(self, step: _Step, tap: Tap | None, with_state: bool = True, with_gradients: bool = True) -> None:
-        flowed = tap.captured if tap else [
-            Captured(name, copied(value), Role.INPUT) for batch in step.batches[-1:] for name, value in batch.inputs()
-        ]  # fmt: skip
-        state, gradients = self._state() if with_state else ([], [])
-        # A layer's parameters come just before its output. Those that no hook saw run stay after their neighbour.
-        position = {item.layer: at for at, item in reversed(list(enumerate(flowed)))}
-        at, placed = sum(item.role is Role.INPUT for item in flowed), []
-        for item in state:
-            at = position.get(item.layer, at) if item.layer else at
-            placed.append((at - 0.5, item))
-        ordered = [item for _, item in sorted([*placed, *enumerate(flowed)], key=lambda pair: pair[0])]
-        rank = {item.name: at for at, item in enumerate(ordered)}
-        gradients.sort(key=lambda item: rank.get(item.name.removeprefix("gradients/"), 0))
-        captured = [*ordered, *self._passed(step.passed), *(gradients if with_gradients else [])]
+        inputs = (pair for batch in step.batches[-1:] for pair in batch.inputs())
+        flowed = tap.captured if tap else [Captured(name, copied(value), Role.INPUT) for name, value in inputs]
+        own, gradients = state.of(self._model, self._wanted) if with_state else ([], [])
+        ordered, gradients = state.in_forward_order(flowed, own, gradients if with_gradients else [])
+        captured = [*ordered, *self._passed(step.passed), *gradients]
         if self._fixed and with_state:
             with self._side_pass():
                 captured += self._fixed.run(self._model, self._device)
         by_name = {item.name: item for item in captured if self._wanted(item.name)}
         self._writer.write_step(step.number, "train", list(by_name.values()))
-
-    def _state(self) -> tuple[list[Captured], list[Captured]]:
-        state, gradients, seen = [], [], set()
-        for layer, module in self._model.named_modules():
-            for key, value in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-                name = unwrapped(f"{layer}.{key}".lstrip("."))
-                if id(value) in seen or nn.parameter.is_lazy(value):
-                    continue
-                seen.add(id(value))
-                role = (
-                    Role.BUFFER if not isinstance(value, nn.Parameter) else Role.BIAS if "bias" in key else Role.WEIGHT
-                )
-                if self._wanted(name):
-                    state.append(Captured(name, copied(value), role, module, layer))
-                if role is not Role.BUFFER and value.grad is not None and self._wanted(f"gradients/{name}"):
-                    gradients.append(Captured(f"gradients/{name}", copied(value.grad), Role.GRADIENT, module, layer))
-        return state, gradients
 
     def _passed(self, passed: dict[str, torch.Tensor]) -> list[Captured]:
         return [Captured(name, copied(value), guess_role(name)) for name, value in passed.items() if self._wanted(name)]

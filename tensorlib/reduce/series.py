@@ -10,8 +10,8 @@ from tensorlib.reduce import distribution, stored, summaries
 from tensorlib.reduce.distribution import Bars, Distribution, Range
 from tensorlib.reduce.engine import parallel
 from tensorlib.reduce.passes import take
-from tensorlib.run import Tensor
 from tensorlib.sources.arrays import Held
+from tensorlib.tensors import Tensor
 
 PERCENTILES = (0, 1, 10, 25, 50, 75, 90, 99, 100)
 CHANNEL_FIGURES = {"root mean square": "rms", "mean": "mean", "std": "std", "min": "min", "max": "max"}

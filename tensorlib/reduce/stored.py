@@ -10,7 +10,7 @@ from tensorlib.reduce import distribution, store, summaries
 from tensorlib.reduce.distribution import Bars, Range
 from tensorlib.reduce.engine import THREADS, parallel
 from tensorlib.reduce.summaries import Channels
-from tensorlib.run import Tensor
+from tensorlib.tensors import Tensor
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

@@ -9,11 +9,12 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from tensorlib.model import SourceError, TensorlibError
-from tensorlib.run import Contents, Frame, Run
+from tensorlib.run import Contents, Run
 from tensorlib.sources import folders, memory
 from tensorlib.sources.blobs import MemoryBlob
 from tensorlib.sources.formats import recording as recording  # The recorder writes what this one reads.
 from tensorlib.sources.trees import HeldTree, LocalTree, Permit, Tree
+from tensorlib.tensors import Frame
 
 DEMO_RUNS = ("demo:faulty", "demo:healthy")
 

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from tensorlib.model import Entry, Skipped, SourceError
-from tensorlib.run import Contents, Frame
+from tensorlib.run import Contents
 from tensorlib.sources import files, formats, limits, steps
 from tensorlib.sources.blobs import blaming
 from tensorlib.sources.formats import shards
 from tensorlib.sources.trees import File, Tree
+from tensorlib.tensors import Frame
 from tensorlib.text import listing, natural_key
 
 # Not opened to see what they are: a run's folder may hold a great many.
@@ -36,7 +37,7 @@ def contents_of(tree: Tree, depth: int = 0) -> Contents:
     if copies := shards.other_copies(rest):
         found.notes.append(f"Left out as copies of the model for other frameworks: {listing(sorted(copies), 4)}.")
     loose = [path for path in rest if path not in copies and _may_hold_tensors(path)]
-    for root, contents in nested:
+    for root, contents in reversed(nested):
         _absorb(found, contents, root if loose or len(nested) > 1 else "")
     _Loose(tree, found, depth).add(loose)
     found.frames += [Frame(partial(list, tree.unlisted))] if tree.unlisted else []
@@ -63,6 +64,7 @@ def runs_in(tree: Tree) -> list[str]:
 
 
 def _folder_roots(paths: list[str]) -> dict[str, formats.FolderFormat]:
+    """Inner ones come before those that hold them."""
     telltales = [path for path in paths if path.endswith((".json", ".tfevents"))]
     roots = {
         found[1]: kind for kind in formats.FOLDER_FORMATS for path in telltales if (found := kind.ROOT.fullmatch(path))

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorlib.model import SourceError
-from tensorlib.run import Run, Tensor
+from tensorlib.run import Run
 from tensorlib.sources import limits
 from tensorlib.sources.blobs import LocalBlob
+from tensorlib.tensors import Tensor
 
 MOST_BYTES = limits.HEADER_BYTES
 _FILE = re.compile(r"(vocab|token|metadata|labels?|class|words|dict)[^/]*\.(txt|tsv|json)$|\.vocab$", re.IGNORECASE)

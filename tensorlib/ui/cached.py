@@ -10,7 +10,8 @@ import streamlit as st
 
 from tensorlib import jobs
 from tensorlib.model import Data, Progress
-from tensorlib.run import Run, Tensor
+from tensorlib.run import Run
+from tensorlib.tensors import Tensor
 
 Result = TypeVar("Result")
 

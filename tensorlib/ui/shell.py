@@ -17,8 +17,9 @@ from streamlit.runtime.uploaded_file_manager import UploadedFile
 from tensorlib.health.layers import last_sound_step
 from tensorlib.hosting import sharing
 from tensorlib.model import Layout, Role, TensorlibError
-from tensorlib.run import Run, matching
+from tensorlib.run import Run
 from tensorlib.sources import DEMO_RUNS
+from tensorlib.tensors import matching
 from tensorlib.text import plural
 from tensorlib.ui import cached, components, params, runs
 from tensorlib.ui.server import policy

@@ -8,7 +8,8 @@ from typing import Any, cast
 import streamlit as st
 
 from tensorlib.model import Layout, Role
-from tensorlib.run import Run, Tensor
+from tensorlib.run import Run
+from tensorlib.tensors import Tensor
 from tensorlib.text import shape_text
 from tensorlib.ui import params
 from tensorlib.ui.text import code, sentence

@@ -16,8 +16,8 @@ expect.set_options(timeout=30_000)
 
 
 def test_the_guides_nginx_serves_the_app_under_a_sub_path(page, browser, tmp_path):
-    nginx = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
-    assert nginx, "Install nginx for this test."
+    nginx = shutil.which("nginx") or shutil.which("nginx", path=f"/usr/sbin:{ROOT}/.venv/nginx/usr/sbin")
+    assert nginx, "Run `make test`, or install nginx."
     save_all(tmp_path, {"runs/a/step_1/w": [1, 2], "runs/b/step_1/w": [3, 4], "private": [5], "mine": np.arange(9)})
     inner, outer = free_port(), free_port()
     public = f"http://localhost:{outer}/loupe"

@@ -10,7 +10,7 @@ import numpy as np
 from tensorlib.health.evidence import Evidence, Series, found, lasting, rule, since
 from tensorlib.model import Array, Finding, Role, is_whole
 from tensorlib.reduce import stored
-from tensorlib.run import Tensor
+from tensorlib.tensors import Tensor
 from tensorlib.text import number
 
 # In a few samples a healthy unit can be silent by chance, so steps are pooled to reach this many values of each.

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorlib.health.evidence import Evidence, found, lasting, rule, since
 from tensorlib.model import Finding, Summary
-from tensorlib.run import Tensor
+from tensorlib.tensors import Tensor
 from tensorlib.text import number
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tensorlib.health.evidence import Evidence, found, rule
 from tensorlib.model import Finding, Role, Summary, is_whole
 from tensorlib.reduce import stored
-from tensorlib.run import Tensor, in_computation_order
+from tensorlib.tensors import Tensor, in_computation_order
 from tensorlib.text import listing, number, plural
 
 FLOAT16_MAX = 65504
@@ -44,7 +44,11 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _is_mask(tensor: Tensor, figures: Summary, once_finite: bool) -> bool:
-    if figures.nan or figures.posinf or not figures.finite or once_finite:
+    if figures.nan or figures.posinf:
+        return False
+    if "mask" in tensor.label.lower():
+        return True
+    if not figures.finite or once_finite:
         return False
     # A mask itself, or attention scores that one was added to.
     scores = len(tensor.shape) >= 2 and tensor.role is Role.ACTIVATION and figures.neginf >= figures.count / 8

@@ -9,7 +9,7 @@ from tensorlib.health import measures
 from tensorlib.health.evidence import Evidence, found, rule
 from tensorlib.model import Finding, is_whole
 from tensorlib.reduce.engine import parallel
-from tensorlib.run import Tensor
+from tensorlib.tensors import Tensor
 from tensorlib.text import listing, plural
 
 MOST_NOTES = 3  # For each rule. Healthy large models have dozens, and the rest are named in the last.

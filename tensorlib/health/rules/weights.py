@@ -10,7 +10,7 @@ from tensorlib.health import measures
 from tensorlib.health.evidence import Evidence, Series, found, rule, since
 from tensorlib.model import Array, Finding, Role
 from tensorlib.reduce import stored
-from tensorlib.run import Tensor
+from tensorlib.tensors import Tensor
 from tensorlib.text import listing, number
 
 

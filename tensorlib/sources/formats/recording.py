@@ -7,11 +7,12 @@ from functools import lru_cache, partial
 from typing import Any
 
 from tensorlib.model import Entry, Layout, Role, Saved, Skipped, SourceError
-from tensorlib.run import MODES, Contents, Frame
+from tensorlib.run import MODES, Contents
 from tensorlib.sources.arrays import checked_shape
 from tensorlib.sources.blobs import blaming
 from tensorlib.sources.formats import safetensors
 from tensorlib.sources.trees import File, Tree
+from tensorlib.tensors import Frame
 
 FORMAT = "tensorloupe-recording"
 VERSION = 1

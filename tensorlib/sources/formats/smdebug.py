@@ -10,12 +10,13 @@ import numpy as np
 
 from tensorlib.model import Data, Entry, Layout, Role, Saved, Shape, Skipped, SourceError, TensorlibError
 from tensorlib.roles import guess_role
-from tensorlib.run import MODES, Contents, Frame
+from tensorlib.run import MODES, Contents
 from tensorlib.sources.arrays import Raw, checked_shape
 from tensorlib.sources.blobs import Blob, MemoryBlob, blaming
 from tensorlib.sources.formats import events
 from tensorlib.sources.protobuf import Message
 from tensorlib.sources.trees import File, Tree
+from tensorlib.tensors import Frame
 from tensorlib.text import Pattern
 
 ROOT = re.compile(r"(.*/|)(?:events/[0-9]{12}/[0-9]{12}_[^/]+\.tfevents|index/[0-9]{9}/[0-9]{12}_[^/]+\.json)")

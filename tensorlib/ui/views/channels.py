@@ -10,7 +10,8 @@ from tensorlib.imaging.tiles import MOST_CELLS
 from tensorlib.reduce import series, stored
 from tensorlib.reduce.distribution import Distribution
 from tensorlib.reduce.series import CHANNEL_FIGURES, Axis
-from tensorlib.run import Tensor, evenly
+from tensorlib.run import evenly
+from tensorlib.tensors import Tensor
 from tensorlib.text import listing, number, plural
 from tensorlib.ui import cached, components, params, tables
 from tensorlib.ui.view import View, toolbar

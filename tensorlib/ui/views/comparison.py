@@ -13,7 +13,7 @@ from tensorlib.imaging.colours import Scale
 from tensorlib.imaging.tiles import Tiles
 from tensorlib.model import Comparison, Pair, Shape
 from tensorlib.reduce import series
-from tensorlib.run import Tensor
+from tensorlib.tensors import Tensor
 from tensorlib.text import listing, number
 from tensorlib.ui import cached, charts, components, params, runs, shell, tables
 from tensorlib.ui.text import code, explaining, sentence
@@ -40,6 +40,9 @@ def choose_sides(view: View) -> tuple[Side, Side] | None:
         width=260,
         help="This is B, and the sidebar's run is A. Type a path or a URL to open another.",
     )
+    if location != _SAME and not params.get("b"):  # Whoever gets the link may have other runs to default to.
+        params.put(b=location)
+        st.rerun()
     other = view.run if location == _SAME else runs.opened(location)
     steps, workers = other.listed_steps(view.mode), other.workers()
     by_worker = other is view.run and len(workers) > 1

@@ -12,8 +12,8 @@ from tensorlib.export import board, files
 from tensorlib.imaging import colours
 from tensorlib.imaging.colours import Scale
 from tensorlib.model import Array
-from tensorlib.run import Tensor
 from tensorlib.sources.labels import Labels
+from tensorlib.tensors import Tensor
 from tensorlib.text import listing, plural, printable
 from tensorlib.ui import cached, components, params, tables
 from tensorlib.ui.text import code, explaining

@@ -15,7 +15,8 @@ from tensorlib.predictions import panels, triplets
 from tensorlib.predictions.panels import Card, Look
 from tensorlib.reduce import stored
 from tensorlib.reduce.series import Axis
-from tensorlib.run import Run, Tensor, evenly
+from tensorlib.run import Run, evenly
+from tensorlib.tensors import Tensor
 from tensorlib.text import figures_line, listing, non_finite_line, shape_text
 from tensorlib.ui import cached, components, params
 from tensorlib.ui.text import code, explaining

@@ -12,7 +12,8 @@ from tensorlib.model import Skipped, Summary
 from tensorlib.reduce import series, stored
 from tensorlib.reduce.distribution import Bars, Distribution, Range
 from tensorlib.reduce.series import Axis, Sketched
-from tensorlib.run import Tensor, evenly
+from tensorlib.run import evenly
+from tensorlib.tensors import Tensor
 from tensorlib.text import figures_line, non_finite_line, number, plural
 from tensorlib.ui import cached, charts, components, params, tables
 from tensorlib.ui.text import sentence

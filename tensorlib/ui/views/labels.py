@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import streamlit as st
 
-from tensorlib.run import Run, Tensor
+from tensorlib.run import Run
 from tensorlib.sources import labels
 from tensorlib.sources.labels import Labels
+from tensorlib.tensors import Tensor
 from tensorlib.ui import cached, params
 
 

@@ -12,7 +12,7 @@ from tensorlib.health import layers
 from tensorlib.imaging.colours import Scale
 from tensorlib.model import Role, Skipped
 from tensorlib.reduce import series
-from tensorlib.run import Tensor
+from tensorlib.tensors import Tensor
 from tensorlib.text import non_finite_line, shape_text
 from tensorlib.ui import cached, charts, components, params, tables
 from tensorlib.ui.text import code

@@ -17,7 +17,8 @@ from tensorlib.predictions.metrics import Scores
 from tensorlib.predictions.panels import Batch, Card, Look
 from tensorlib.predictions.triplets import Triplet
 from tensorlib.reduce import stored
-from tensorlib.run import Run, Tensor, evenly
+from tensorlib.run import Run, evenly
+from tensorlib.tensors import Tensor
 from tensorlib.text import number, plural
 from tensorlib.ui import cached, charts, components, params, tables
 from tensorlib.ui.view import View, toolbar

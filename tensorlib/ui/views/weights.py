@@ -11,7 +11,7 @@ from tensorlib.health.layers import Layer
 from tensorlib.health.thresholds import Thresholds
 from tensorlib.model import Role, Skipped
 from tensorlib.reduce import stored
-from tensorlib.run import Tensor
+from tensorlib.tensors import Tensor
 from tensorlib.text import listing, non_finite_line, plural, shape_text
 from tensorlib.ui import cached, charts, params, tables
 from tensorlib.ui.text import sentence
