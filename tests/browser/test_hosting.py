@@ -53,9 +53,10 @@ def test_the_guides_nginx_serves_the_app_under_a_sub_path(page, browser, tmp_pat
 
 
 def test_a_proxied_request_to_a_local_app_is_told_what_to_set():
-    with app() as server, pytest.raises(urllib.error.HTTPError) as refusal:
-        urllib.request.urlopen(urllib.request.Request(server.url, headers={"X-Forwarded-For": "127.0.0.1"}))
-    assert b"TENSORLOUPE_PUBLIC_URL" in refusal.value.read()
+    with app() as server:
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            urllib.request.urlopen(urllib.request.Request(server.url, headers={"X-Forwarded-For": "127.0.0.1"}))
+        assert b"TENSORLOUPE_PUBLIC_URL" in refusal.value.read()
 
 
 def test_uploads_are_freed_when_their_visitor_leaves(page, tmp_path):

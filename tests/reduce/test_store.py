@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -148,6 +149,10 @@ def test_a_cluster_gives_the_local_results_though_a_worker_dies(long_run, comput
         assert doomed.wait(10) != 0
 
     assert (result.computed, result.skipped) == (64, [])
-    from_cluster = [stored.encoded(stored.summary(tensor)) for tensor in run.tensors()]
+    from_cluster = [asdict(stored.summary(tensor)) for tensor in run.tensors()]
     assert computed == []
-    assert from_cluster == [stored.encoded(stored.summary.__wrapped__(tensor)) for tensor in run.tensors()]
+    for theirs, tensor in zip(from_cluster, run.tensors(), strict=True):
+        ours = asdict(stored.summary.__wrapped__(tensor))
+        for moment in "mean", "std", "mean_abs", "norm":  # Each build of the kernels adds in its own order.
+            assert theirs.pop(moment) == pytest.approx(ours.pop(moment), rel=1e-14, abs=1e-15)
+        np.testing.assert_equal(theirs, ours)
