@@ -70,9 +70,14 @@ def verdict(comparison: Comparison) -> str:
         )
     first = differing[0]
     when = "" if first.step is None or first.other_step not in (None, first.step) else f" at step {first.step:,},"
-    return (
-        f"They first part{when} in {first.name}. {len(differing):,} of {plural(len(comparison.pairs), 'pair')} differ."
+    text = (
+        f"They first part{when} in {first.name}. {len(differing):,} of {plural(len(comparison.pairs), 'pair')} differ"
     )
+    ratios = {pair.name: pair.sqnr_db for pair in differing if pair.step == first.step and pair.sqnr_db is not None}
+    if len(ratios) < 2:
+        return f"{text}."
+    worst = min(ratios, key=ratios.__getitem__)
+    return f"{text}; {'there, ' * bool(when)}{worst} is furthest off, at {ratios[worst]:.1f} dB."
 
 
 def unpaired(comparison: Comparison) -> dict[str, Sequence[object]]:

@@ -141,6 +141,19 @@ def test_a_confusion_cell_leads_to_its_samples(page, url):
     assert 0 < settle(page).locator(".st-key-samples .card").count() < before
 
 
+def test_a_typed_path_shows_the_layer_that_quantisation_hurt_most(page, url, tmp_path):
+    weights = dict(zip(["a.weight", "b.weight"], np.random.default_rng(0).normal(size=(2, 9, 9)), strict=True))
+    np.savez(tmp_path / "model.npz", **weights)
+    np.savez(tmp_path / "rounded.npz", **{name: w.round(3 if name == "a.weight" else 1) for name, w in weights.items()})
+    visit(page, f"{url}/compare").get_by_placeholder("Open a path or URL").fill(str(tmp_path / "model.npz"))
+    page.keyboard.press("Enter")
+    settle(page).get_by_role("combobox", name="Compare with").click()
+    page.keyboard.press("Control+A")
+    page.keyboard.type(str(tmp_path / "rounded.npz"))
+    page.keyboard.press("Enter")
+    expect(main(page)).to_contain_text("b.weight is furthest off")
+
+
 def test_playing_runs_through_the_steps(page, url):
     visit(page, f"{url}/activations?step=1000&view=Whole+network").locator(".st-key-play button").click()
     page.wait_for_url("**step=1400*")
