@@ -105,6 +105,11 @@ def test_weight_health_counts_depthwise_channels_apart(tmp_path):
     assert app.main.dataframe[0].value["bias max"][0] == 3
 
 
+def test_a_first_convolution_on_grey_pictures_is_not_depthwise(smdebug_trial):
+    labels = [metric.label for metric in opened("weight_health", run=smdebug_trial).main.metric]
+    assert labels == ["Layers", "Parameters", "Dead channels"]
+
+
 def test_a_brushed_range_is_binned_exactly(tmp_path):
     values = np.random.default_rng(0).normal(size=9999)
     np.save(tmp_path / "a.npy", values)

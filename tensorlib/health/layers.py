@@ -64,13 +64,20 @@ def layers(weights: Sequence[Tensor], limits: Thresholds, progress: Progress = n
             weight.shape,
             figures.count + (bias_figures.count if bias_figures else 0),
             weight.layout.value if len(weight.shape) >= 2 else "",
-            roles.is_depthwise(weight.layout, weight.shape),
+            roles.is_depthwise(weight.layout, weight.shape) and not _reads_a_grey_input(weight),
             figures,
             bias_figures,
             measures.dead_channels(weight, limits) if is_matrix(weight) else None,
         )
 
     return stored.for_each(described, weights, progress)
+
+
+def _reads_a_grey_input(weight: Tensor) -> bool:
+    """The first convolution on one-channel pictures has the shape of a depthwise one."""
+    alike = [entry for entry in weight.frame.entries.values() if len(entry.content.shape or ()) == len(weight.shape)]
+    grey = any(entry.role is Role.INPUT and (entry.content.shape or ())[1] == 1 for entry in alike)
+    return grey and next((entry for entry in alike if entry.role is Role.WEIGHT), None) is weight.entry
 
 
 def _bias_of(weight: Tensor) -> Tensor | None:
