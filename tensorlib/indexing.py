@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,7 +12,7 @@ from tensorlib.health.layers import is_matrix
 from tensorlib.model import Progress, Role, Skipped, TensorlibError, TensorRef, no_progress, require
 from tensorlib.reduce import store, stored
 from tensorlib.run import Run
-from tensorlib.tensors import Tensor
+from tensorlib.tensors import Tensor, batches
 
 _BATCH_VALUES = 2**24
 _BATCH_TENSORS = 256
@@ -60,17 +60,6 @@ def _is_stored(tensor: Tensor) -> bool:
     return all(key and store.current().get(key) is not None for key in _keys(tensor))
 
 
-def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    batch: list[Tensor] = []
-    values = 0
-    for tensor in tensors:
-        batch.append(tensor)
-        values += tensor.data.size
-        if values >= _BATCH_VALUES or len(batch) >= min(_BATCH_TENSORS, len(tensors) / 16) or tensor is tensors[-1]:
-            yield batch
-            batch, values = [], 0
-
-
 def _on_cluster(run: Run, tensors: Sequence[Tensor], scheduler: str, progress: Progress) -> list[Skipped]:
     distributed = require("distributed", "cluster", "Working on a cluster")
     try:
@@ -84,14 +73,14 @@ def _on_cluster(run: Run, tensors: Sequence[Tensor], scheduler: str, progress: P
             client.wait_for_workers(1, timeout=30)
         except TimeoutError as error:
             raise TensorlibError(f"The Dask scheduler at {scheduler} has no workers. Start one.") from error
-        batches = {
+        pending = {
             client.submit(
                 _reduce_there, location, run.version, store.key_of(), [t.ref for t in batch], retries=2
             ): batch
-            for batch in _batches(tensors)
+            for batch in batches(tensors, _BATCH_VALUES, min(_BATCH_TENSORS, len(tensors) / 16))
         }
-        for future in distributed.as_completed(list(batches), loop=client.loop):
-            batch = batches.pop(future)
+        for future in distributed.as_completed(list(pending), loop=client.loop):
+            batch = pending.pop(future)
             try:
                 results = future.result()
             except Exception as error:  # Whatever a worker raised, or its death.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -174,3 +175,15 @@ def matching_entries(entries: list[Entry], regex: str | None) -> list[Entry]:
         return entries
     pattern = Pattern(regex)
     return [entry for entry in entries if pattern.finds(entry.name) or (entry.label and pattern.finds(entry.label))]
+
+
+def batches(tensors: Sequence[Tensor], most_values: int, most_tensors: float) -> Iterator[list[Tensor]]:
+    """In order. A batch ends with the tensor that brings it to either limit."""
+    batch: list[Tensor] = []
+    values = 0
+    for tensor in tensors:
+        batch.append(tensor)
+        values += math.prod(tensor.shape)
+        if values >= most_values or len(batch) >= most_tensors or tensor is tensors[-1]:
+            yield batch
+            batch, values = [], 0

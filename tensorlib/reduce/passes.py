@@ -18,7 +18,7 @@ from tensorlib.sources.arrays import Held
 Result = TypeVar("Result")
 
 PIECE = 2**20  # Values.
-_SMALL = 2**16
+SMALL = 2**16  # Values; under this a tensor's time goes to Python, and threads only fight over the GIL.
 _KEPT_VALUES = 2**23  # Up to here, a second pass doesn't read the file again.
 _SHORT_ROW = 64  # Shorter runs of one channel are gathered first, or the kernels couldn't vectorise.
 _NO_SKETCH = np.zeros(0, np.int64)
@@ -80,7 +80,7 @@ def over(data: Data, axis: int | None = None) -> Iterator[Passes]:
 def scan_small(data: Data) -> list[float] | None:
     """The figures of a small tensor, for which planning pieces and threads would take longer than scanning it."""
     size = data.size
-    if not 0 < size <= _SMALL:
+    if not 0 < size <= SMALL:
         return None
     with data.open() as reader:
         values = _for_kernel(as_float(reader(0, size)).reshape(1, 1, size))

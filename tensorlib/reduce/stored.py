@@ -9,6 +9,7 @@ from tensorlib.model import Data, Progress, Skipped, Summary, TensorlibError, no
 from tensorlib.reduce import distribution, store, summaries
 from tensorlib.reduce.distribution import Bars, Range
 from tensorlib.reduce.engine import THREADS, parallel
+from tensorlib.reduce.passes import SMALL
 from tensorlib.reduce.summaries import Channels
 from tensorlib.tensors import Tensor
 
@@ -16,7 +17,6 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 BINS = 256
-_SMALL = 2**16  # Values; under this a tensor's time goes to Python, and threads only fight over the GIL.
 
 
 def stored(result: type[Result]) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
@@ -63,7 +63,7 @@ def figures(tensor: Tensor) -> Summary:
     content = tensor.entry.content
     if not isinstance(content, Data):
         return summary(tensor).bare()
-    if content.size <= _SMALL and not content.files[0].slow:  # Reading it again is faster than the store.
+    if content.size <= SMALL and not content.files[0].slow:  # Reading it again is faster than the store.
         return summaries.of_data(content, 0)
     key = key_for(summary, tensor)
     whole = store.current().get(key) if key else None
@@ -106,5 +106,5 @@ def for_each(
             is_placed = file in str(error) or tensor.name in str(error).split()
             return Skipped(f"{file}/{tensor.name}", str(error) if is_placed else f"{file}, {tensor.name}: {error}")
 
-    worth_threads = any(t.has_values and (t.data.size > _SMALL or t.files[0].slow) for t in tensors[:1000])
+    worth_threads = any(t.has_values and (t.data.size > SMALL or t.files[0].slow) for t in tensors[:1000])
     return parallel(attempt, tensors, progress, THREADS if worth_threads else 1)

@@ -1,7 +1,6 @@
 """A whole run at a glance: the table, the curves and the map."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from tensorlib.health import layers
 from tensorlib.imaging.colours import Scale
 from tensorlib.model import Role, Skipped
 from tensorlib.reduce import series
-from tensorlib.tensors import Tensor
+from tensorlib.tensors import Tensor, batches
 from tensorlib.text import non_finite_line, shape_text
 from tensorlib.ui import cached, charts, components, params, tables
 from tensorlib.ui.text import code
@@ -31,7 +30,7 @@ def table(view: View) -> None:
     tensors = view.tensors[page.start : page.stop]
     slot = st.empty()
     found: list[series.Sketched | Skipped] = []
-    for batch in _batches(tensors):
+    for batch in batches(tensors, _BATCH_VALUES, _BATCH_TENSORS):
         # Names and shapes show at once, and the figures fill in.
         if len(batch) < len(tensors) and cached.peek(series.sketched, batch, _SMALL, False, cached.PROGRESS) is None:
             with slot:
@@ -59,17 +58,6 @@ def table(view: View) -> None:
             ],
         )
     _ways_on(next((tensor for tensor in tensors if tensor.name == params.get("tensor")), None))
-
-
-def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    batch: list[Tensor] = []
-    values = 0
-    for tensor in tensors:
-        batch.append(tensor)
-        values += math.prod(tensor.shape)
-        if values >= _BATCH_VALUES or len(batch) == _BATCH_TENSORS or tensor is tensors[-1]:
-            yield batch
-            batch, values = [], 0
 
 
 _COLUMNS = {
