@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench chromium nginx
+.PHONY: run test quick lint bench chromium nginx
 
 run: .venv/.app
 	$(BIN)/streamlit run app.py $(if $(RUN),-- $(RUN))
 
 test: .venv/.dev .venv-smdebug/.ready chromium nginx
 	$(BIN)/pytest -n 2 --dist loadfile
+
+quick: .venv/.dev
+	$(BIN)/pytest -n 2 -m "not slow"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

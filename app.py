@@ -17,7 +17,7 @@ def main() -> None:
         name: st.Page(PAGES / f"{name.replace('-', '_')}.py", title=title, url_path=name, default=name == "overview")
         for name, title in shell.PAGES.items()
     }
-    shell.show(st.navigation(list(pages.values()), position="top"), pages)
+    shell.run_page(st.navigation(list(pages.values()), position="top"), pages)
 
 
 app = st.App(main, middleware=server.middleware(), lifespan=server.lifespan)

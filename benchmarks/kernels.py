@@ -9,7 +9,7 @@ import torch
 import tensorlib
 from benchmarks.timing import medians
 from tensorlib.reduce import summaries
-from tensorlib.sources.arrays import Held
+from tensorlib.sources.io.arrays import Held
 
 
 def with_numpy(x):

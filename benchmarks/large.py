@@ -54,7 +54,7 @@ def in_the_app(browser, model, cache):
         for selector in (
             ":text-is('layers.0.weight')",
             "th:text-is('std')",
-            ".st-key-csv_tensors",
+            ".st-key-save_tensors",
             ":text('What was checked')",
         ):
             page.wait_for_selector(selector, state="attached")

@@ -2,20 +2,20 @@
 
 import streamlit as st
 
-from tensorlib.ui import shell
-from tensorlib.ui.text import code, explaining
-from tensorlib.ui.view import current, nothing_here, toolbar
+from tensorlib.ui import corrections, runs
+from tensorlib.ui.markdown import code, explaining
+from tensorlib.ui.view import current_view, nothing_here, toolbar
 from tensorlib.ui.views import findings, overview
 
-view = current()
+view = current_view()
 with toolbar():
-    st.subheader(f"Findings in {code(shell.run_titles([view.run.location])[view.run.location])}", width="stretch")
-    muted = findings.settings()
-    findings.report_button(view, muted)
+    st.subheader(f"Findings in {code(runs.titles_of([view.run.location])[view.run.location])}", width="stretch")
+    corrections.rules_editor()
+    findings.report_button(view)
 
-# Drawn last, though they come first: they need every step, and the table only one.
+# These are drawn last, though they come first: they need every step, and the table only one.
 top, layer_map, curves = st.container(), st.container(), st.container()
-waiting = None if findings.is_ready(view, muted) else top.empty()
+waiting = None if findings.is_ready(view) else top.empty()
 if waiting:
     waiting.info("Checking the run…", icon=":material/hourglass_top:")
 
@@ -26,6 +26,6 @@ else:
 with curves:
     overview.curves(view)
 with (waiting or top).container(), explaining():
-    findings.show(view, muted)
+    findings.cards(view)
 with layer_map:
     overview.layer_map(view)

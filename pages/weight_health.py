@@ -1,26 +1,20 @@
 """How each layer's weights are doing."""
 
-import streamlit as st
-
-from tensorlib.health.layers import weights_among
-from tensorlib.ui import params
-from tensorlib.ui.view import current, nothing_here
+from tensorlib.analysis.weights.layers import weights_among
+from tensorlib.ui import controls
+from tensorlib.ui.view import current_view, nothing_here
 from tensorlib.ui.views import weights
 
-view = current()
-tensors = weights_among(view.tensors)
-if not tensors:
-    nothing_here("No tensor here looks like a weight.", "On the overview, tick a tensor's row to say that it is one.")
-    st.stop()
+VIEWS = {
+    "Layers": weights.tree,
+    "Over steps": weights.over_steps,
+    "Updates": weights.updates,
+    "Low precision": weights.low_precision,
+    "Singular values": weights.singular_values,
+}
 
-shown = params.segments(
-    "View", "view", ["Layers", "Over steps", "Low precision", "Singular values"], label_visibility="collapsed"
-)
-if shown == "Layers":
-    weights.tree(tensors)
-elif shown == "Over steps":
-    weights.trends(view)
-elif shown == "Low precision":
-    weights.low_precision(tensors)
+view = current_view()
+if tensors := weights_among(view.tensors):
+    VIEWS[controls.segments("View", "view", list(VIEWS), label_visibility="collapsed")](view, tensors)
 else:
-    weights.singular_values(tensors)
+    nothing_here("No tensor here looks like a weight.", "On the overview, tick a tensor's row to say that it is one.")

@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,15 @@ def _private_environment(tmp_path_factory):
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     )
+
+
+@pytest.fixture
+def started_plainly(monkeypatch):
+    """The app reads its paths from the command line, which here is pytest's."""
+    from tensorlib.ui import server
+
+    monkeypatch.setattr(sys, "argv", ["app.py"])
+    server.policy.cache_clear()
 
 
 @pytest.fixture
@@ -55,3 +65,10 @@ def resnet18():
     from huggingface_hub import hf_hub_download
 
     return hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+
+
+def pytest_collection_modifyitems(items):
+    """Whatever needs a browser, a download or smdebug's environment is slow."""
+    for item in items:
+        if {"browser", "smdebug_trial", "resnet18"} & set(item.fixturenames) or "browser" in item.path.parts[-2:]:
+            item.add_marker(pytest.mark.slow)

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import tensorlib
-from tensorlib.imaging import colours
+from tensorlib.figures import colours
 from tests.support.files import save_all
 from tests.support.hard import HARD_ARRAYS, HARD_NAMES
 

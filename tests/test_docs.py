@@ -2,14 +2,12 @@
 
 import re
 import shlex
-from dataclasses import fields
 
 import pytest
 import torch
 
 import tensorlib
-from tensorlib.health.evidence import RULES
-from tensorlib.health.thresholds import Thresholds
+from tensorlib.health.rulebook import RULES, THRESHOLDS
 from tests.support.app import ROOT
 
 PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -44,5 +42,5 @@ def test_links_lead_somewhere():
 def test_every_rule_and_threshold_is_listed():
     text = PAGES[ROOT / "docs/findings.md"]
     listed = {name: float(value) for name, value in re.findall(r"`(\w+)` ([0-9.e-]+)[, ]", text)}
-    assert listed == {field.name: field.default for field in fields(Thresholds)}
+    assert listed == {name: threshold.default for name, threshold in THRESHOLDS.items()}
     assert all(f"| `{rule}` |" in text for rule in RULES)

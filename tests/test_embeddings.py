@@ -9,7 +9,8 @@ from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
 
 import tensorlib
-from tensorlib import TensorlibError, embeddings
+from tensorlib import TensorlibError
+from tensorlib.analysis.embeddings import maps, matrices
 from tensorlib.sources import labels
 from tests.support.app import free_port, running, until
 from tests.support.files import save_all
@@ -87,17 +88,17 @@ def test_too_many_labels_give_both_counts(folder, cli):
 @pytest.mark.parametrize("matrix", [MATRIX, MATRIX.T])
 def test_the_map_is_pca_and_holds_still(matrix):
     run = tensorlib.open({"now": matrix, "before": matrix * 1.01})
-    axes, expected = embeddings.principal_axes(run.tensor("now")), PCA(2).fit(matrix.astype("f8"))
-    points = embeddings.project(run.tensor("now"), axes).points
+    axes, expected = maps.principal_axes(run.tensor("now")), PCA(2).fit(matrix.astype("f8"))
+    points = maps.pca(run.tensor("now"), [run.tensor("now")]).points
 
     np.testing.assert_allclose(points, expected.transform(matrix.astype("f8")), atol=1e-6)
     assert axes.explained == pytest.approx(expected.explained_variance_ratio_.sum())
-    np.testing.assert_allclose(embeddings.project(run.tensor("before"), axes).points, points, atol=0.1)
+    np.testing.assert_allclose(maps.pca(run.tensor("before"), [run.tensor("now")]).points, points, atol=0.1)
 
 
 def test_tsne_keeps_clusters_apart():
     clusters = np.random.default_rng(0).normal(size=(40, 5)) + 50 * (np.arange(40) >= 20)[:, None]
-    points = embeddings.tsne(tensorlib.open({"e": clusters}).tensor("e")).points
+    points = maps.tsne(tensorlib.open({"e": clusters}).tensor("e")).points
     nearest = NearestNeighbors().fit(points).kneighbors(n_neighbors=1)[1][:, 0]
     assert np.array_equal(nearest >= 20, np.arange(40) >= 20)
 
@@ -106,13 +107,14 @@ def test_odd_rows_are_pointed_out(tmp_path):
     later = MATRIX + 1
     later[1], later[4], later[7] = 0, later[2], MATRIX[7]
     run = tensorlib.open(save_all(tmp_path, {"step_0/e": MATRIX, "step_1/e": later}))
-    assert embeddings.odd_rows(run.tensor("e"), run.tensor("e", 0)) == {
+    assert matrices.odd_rows(run.tensor("e"), run.tensor("e", 0)) == {
         "zero": [1],
         "duplicated": [4],
         "never updated": [7],
     }
 
 
+@pytest.mark.slow
 def test_the_real_tensorboard_loads_the_projector_export(folder, cli, tmp_path):
     assert cli("export", folder, "--format", "projector", "--out", tmp_path / "out").status == 0
     port = free_port()

@@ -3,9 +3,10 @@ import pytest
 from sklearn import metrics as reference
 
 import tensorlib
-from tensorlib.imaging import colours, pictures
-from tensorlib.predictions import tasks, triplets
-from tensorlib.predictions.panels import Batch, Look
+from tensorlib.core.meaning import TASKS
+from tensorlib.figures import colours, pixels
+from tensorlib.figures.panels import Look, ScoredBatch
+from tensorlib.semantics.task import guess_task, triplets_among
 
 rng = np.random.default_rng(0)
 
@@ -24,8 +25,8 @@ def score(cli, tmp_path):
 
 def card(look=Look(), **arrays):  # noqa: B008
     run = tensorlib.open(arrays)
-    (triplet,) = triplets.guess(run, run.tensors())
-    return Batch(run, triplet, run.tensor("prediction"), look).card(0)
+    (triplet,) = triplets_among(run, run.tensors())
+    return ScoredBatch(run, triplet, run.tensor("prediction"), look).card(0)
 
 
 def test_classification_in_every_form(score):
@@ -91,7 +92,7 @@ def test_images(peak, dtype, score):
     assert score("image", target, target)["psnr"] is None
 
 
-@pytest.mark.parametrize("task", tensorlib.model.TASKS)
+@pytest.mark.parametrize("task", TASKS)
 def test_shapes_that_do_not_fit_are_both_named(task, score):
     message = score(task, np.zeros((2, 8, 8), int), np.zeros((3, 1, 9, 9)))
     assert "(2, 8, 8)" in message
@@ -101,8 +102,8 @@ def test_shapes_that_do_not_fit_are_both_named(task, score):
 def test_tasks_are_guessed():
     cases = [((8, 10), "int64"), ((8, 5, 9, 9), "int64"), ((8, 1, 9, 9), "float32"), ((8, 3, 9, 9), "float32")]
     targets = [(8,), (8, 9, 9), (8, 9, 9), (8, 3, 9, 9)]
-    guesses = [tasks.guess_task(shape, "float32", t, dtype) for (shape, dtype), t in zip(cases, targets, strict=True)]
-    assert guesses == list(tensorlib.model.TASKS)
+    guesses = [guess_task(shape, "float32", t, dtype) for (shape, dtype), t in zip(cases, targets, strict=True)]
+    assert guesses == list(TASKS)
 
 
 def test_every_class_has_a_colour_of_its_own():
@@ -112,19 +113,17 @@ def test_every_class_has_a_colour_of_its_own():
 
 
 def test_inputs_are_denormalised():
-    pixels = rng.integers(256, size=(5, 6, 3))
-    mean, std = pictures.PRESETS["ImageNet"]
-    given = ((pixels / 255 - mean) / std).transpose(2, 0, 1)[None]
-    for order, expected in ("RGB", pixels), ("BGR", pixels[..., ::-1]):
-        shown = card(
-            Look(pictures.Normalisation(mean, std, order)), input=given, prediction=np.array([[0.0, 2.0, 1.0]])
-        )
+    picture = rng.integers(256, size=(5, 6, 3))
+    mean, std = pixels.PRESETS["ImageNet"]
+    given = ((picture / 255 - mean) / std).transpose(2, 0, 1)[None]
+    for order, expected in ("RGB", picture), ("BGR", picture[..., ::-1]):
+        shown = card(Look(pixels.Normalisation(mean, std, order)), input=given, prediction=np.array([[0.0, 2.0, 1.0]]))
         np.testing.assert_array_equal(shown.panels["input"], expected)
     assert [name for name, _ in shown.top] == ["1", "2", "0"]
 
 
 def test_the_most_confident_mistake_comes_first():
     run = tensorlib.open({"logits": np.array([[9.0, 0], [0, 1], [0, 5], [1, 0]]), "labels": np.zeros(4, int)})
-    batch = Batch(run, triplets.guess(run, run.tensors())[0], run.tensor("logits"), Look())
+    batch = ScoredBatch(run, triplets_among(run, run.tensors())[0], run.tensor("logits"), Look())
     assert batch.scores.worst_first.tolist() == [2, 1, 3, 0]
     assert batch.scores.confusion.tolist() == [[0, 0, 2], [0, 1, 2]]

@@ -1,25 +1,5 @@
 """The `tensorloupe` command."""
 
-import os
-import sys
-from collections.abc import Sequence
+from tensorlib.cli.command import main
 
-from tensorlib.cli import arguments
-from tensorlib.cli.output import warn
-from tensorlib.model import TensorlibError
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    options = arguments.parse(sys.argv[1:] if argv is None else argv)
-    try:
-        status = int(options.command(options))
-        sys.stdout.flush()
-        return status
-    except TensorlibError as error:
-        warn(str(error))
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # As under `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+__all__ = ["main"]

@@ -3,26 +3,35 @@
 from argparse import Namespace
 from dataclasses import asdict
 
-from tensorlib import comparing, embeddings, health
+from tensorlib.analysis import tabulation
+from tensorlib.analysis.compare import comparing
+from tensorlib.analysis.compare.pairing import Rules, Side
+from tensorlib.analysis.embeddings import matrices, vocabulary
+from tensorlib.analysis.predictions import metrics, scoring
 from tensorlib.cli.output import as_json, print_json, print_table, progress_bar, say, warn, warn_of
-from tensorlib.comparing.pairing import Rules, Side
-from tensorlib.export import tables
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.run import Run
+from tensorlib.core.selection import Selection
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import listing, number, plural, shape_text
+from tensorlib.health import checking
 from tensorlib.health.ranking import SEVERITIES, folded
-from tensorlib.health.thresholds import Thresholds
-from tensorlib.model import TensorlibError
-from tensorlib.predictions import metrics, triplets
-from tensorlib.run import Run
-from tensorlib.sources import labels, open_run
-from tensorlib.tensors import Tensor
-from tensorlib.text import listing, number, plural, shape_text
+from tensorlib.health.rulebook import checked_rule_ids, checked_thresholds
+from tensorlib.semantics.task import saved_with, triplet_around, triplets_among
+from tensorlib.sources import labels
+from tensorlib.sources.opening import open_run
 
 _MOST_ROWS = 20
 
 
-def chosen(run: Run, options: Namespace) -> list[Tensor]:
-    if options.worker and options.worker not in run.workers():
-        raise run.no_such_worker(options.worker)
-    tensors = run.tensors(options.match, options.step, options.mode, options.worker)
+def selection_of(options: Namespace) -> Selection:
+    return Selection(
+        open_run(options.path), options.step, options.mode, options.worker, getattr(options, "match", None)
+    )
+
+
+def chosen(selection: Selection) -> list[Tensor]:
+    run, tensors = selection.run, selection.tensors()
     if not tensors:
         raise TensorlibError(
             f"No tensor of {run.location} matches. It has {listing(run.names(), 5)}; widen the choice."
@@ -30,14 +39,15 @@ def chosen(run: Run, options: Namespace) -> list[Tensor]:
     return tensors
 
 
-def vocabulary(run: Run, tensor: Tensor, path: str | None) -> labels.Labels | None:
-    return labels.of_path(path, tensor.shape[0]) if path else embeddings.found_labels(run, tensor)
+def vocabulary_of(run: Run, tensor: Tensor, path: str | None) -> labels.Labels | None:
+    return labels.of_path(path, tensor.shape[0]) if path else vocabulary.found_labels(run, tensor)
 
 
 def stats(options: Namespace) -> int:
-    run = open_run(options.path)
+    selection = selection_of(options)
+    run = selection.run
     with progress_bar("Reading") as progress:
-        rows, failed = tables.statistics(chosen(run, options), options.per_channel, progress)
+        rows, failed = tabulation.statistics(chosen(selection), options.per_channel, progress)
     if failed and not rows:
         raise TensorlibError(failed[0].reason)
     skipped = run.skipped_so_far() + failed
@@ -45,16 +55,17 @@ def stats(options: Namespace) -> int:
         print_json({"tensors": rows, "skipped": as_json(skipped)})
         return 0
     several = [key for key, present in (("mode", run.modes()), ("worker", run.workers())) if len(present) > 1]
-    columns = ["name", "step", *several, "channel", "shape", "dtype", *tables.COUNTS, *tables.FIGURES]
+    columns = ["name", "step", *several, "channel", "shape", "dtype", *tabulation.COUNTS, *tabulation.STATISTICS]
     print_table([row | {"shape": shape_text(row["shape"])} for row in rows], columns)
     warn_of(skipped)
     return 0
 
 
 def check(options: Namespace) -> int:
-    limits, muted = Thresholds.of(dict(options.set)), [rule for listed in options.mute for rule in listed.split(",")]
+    limits = checked_thresholds(dict(options.set))
+    muted = checked_rule_ids(rule for listed in options.mute for rule in listed.split(","))
     with progress_bar("Checking") as progress:
-        report = health.examine(open_run(options.path), limits, muted, progress)
+        report = checking.examine(open_run(options.path), limits, muted, progress)
     if options.json:
         findings = [asdict(finding) for finding in report.findings]
         print_json(
@@ -71,7 +82,7 @@ def check(options: Namespace) -> int:
     return int(any(finding.severity in failing for finding in report.findings))
 
 
-def _print_report(report: health.Report) -> None:
+def _print_report(report: checking.Report) -> None:
     advised = set()
     for cause, effects in folded(report.findings):
         say(f"{cause.severity:8}{cause.rule}: {cause.message}")
@@ -120,20 +131,20 @@ def compare(options: Namespace) -> int:
 
 
 def score(options: Namespace) -> int:
-    run = open_run(options.path)
-    at = options.step, options.mode, options.worker
-    guesses = triplets.guess(run, run.as_of(*at))
+    selection = selection_of(options)
+    run = selection.run
+    guesses = triplets_among(run, selection.latest())
     name = options.prediction or next(
         (guess.prediction for guess in guesses if options.task in (None, guess.task)), None
     )
     if name is None:
         raise TensorlibError(f"No tensor of {run.location} looks like a prediction. Name one with --prediction.")
-    prediction = run.tensor(name, *at)
-    guess = triplets.around(
+    prediction = selection.tensor(name)
+    guess = triplet_around(
         run, prediction, run.as_of(prediction.step, prediction.frame.mode, prediction.frame.worker), options.target
     )
     task = options.task or guess.task
-    answers = triplets.answers(task, prediction, triplets.beside(run, prediction, guess.target))
+    answers = scoring.answers(task, prediction, saved_with(run, prediction, guess.target))
     if (
         task == "segmentation"
         and options.ignore == metrics.IGNORE
@@ -144,30 +155,30 @@ def score(options: Namespace) -> int:
             f"{guess.target} holds only 0 and 255, and 255 is being ignored. If it means foreground, "
             "pass --ignore none."
         )
-    figures = metrics.score(task, answers, options.classes, options.ignore).metrics
+    scores = metrics.score(task, answers, options.classes, options.ignore).metrics
     if options.json:
         print_json(
-            {"metrics": figures, "task": task, "target": guess.target, "prediction": name, "step": prediction.step}
+            {"metrics": scores, "task": task, "target": guess.target, "prediction": name, "step": prediction.step}
         )
         return 0
     say(f"{task}: {name} against {guess.target}, {plural(len(answers.predicted), 'sample')}")
-    for key, value in figures.items():
+    for key, value in scores.items():
         say(f"{key:16}{' '.join(number(item) for item in value) if isinstance(value, list) else number(value, 6)}")
     return 0
 
 
 def neighbours(options: Namespace) -> int:
-    run = open_run(options.path)
-    at = options.step, options.mode, options.worker
+    selection = selection_of(options)
+    run = selection.run
     tensor = (
-        run.tensor(options.tensor, *at) if options.tensor else next(iter(embeddings.candidates(run.as_of(*at))), None)
+        selection.tensor(options.tensor)
+        if options.tensor
+        else next(iter(matrices.candidates(selection.latest())), None)
     )
     if tensor is None or len(tensor.shape) != 2:
         raise TensorlibError(f"{options.tensor or run.location} is no matrix, and has none. Name one with --tensor.")
-    names = embeddings.row_labels(tensor, vocabulary(run, tensor, options.vocab))
-    nearest = embeddings.neighbours(
-        tensor, embeddings.row_of(options.of, names), options.k, options.metric == "distance"
-    )
+    names = vocabulary.row_labels(tensor, vocabulary_of(run, tensor, options.vocab))
+    nearest = matrices.neighbours(tensor, vocabulary.row_of(options.of, names), options.k, options.metric == "distance")
     rows = [{"label": names.names[neighbour.index], **asdict(neighbour)} for neighbour in nearest]
     if options.json:
         print_json({"neighbours": rows})

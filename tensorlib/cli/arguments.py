@@ -4,11 +4,11 @@ import argparse
 import math
 from collections.abc import Callable, Sequence
 
-from tensorlib.cli import analyse, export, serve
-from tensorlib.export.arrays import DTYPES
+from tensorlib.cli import analyse, serve, write
+from tensorlib.core.meaning import TASKS
+from tensorlib.core.run import MODES
+from tensorlib.export.npy_files import EXPORT_DTYPES
 from tensorlib.health.ranking import SEVERITIES
-from tensorlib.model import TASKS
-from tensorlib.run import MODES
 
 
 def _positive(text: str) -> int:
@@ -115,19 +115,19 @@ def _commands() -> tuple[argparse.ArgumentParser, dict[str, str]]:
     add("-k", type=_positive, default=10, metavar="N", help="how many (default 10)")
     add("--metric", choices=("cosine", "distance"), default="cosine")
 
-    add = command("export", export.export, "Write pictures, tables, arrays or a report.", "match", "step")
+    add = command("export", write.export, "Write pictures, tables, arrays or a report.", "match", "step")
     add("--out", required=True, metavar="DIR")
-    add("--format", choices=export.FORMATS, default="png", help="(default png, which is histograms)")
+    add("--format", choices=write.FORMATS, default="png", help="(default png, which is histograms)")
     add("--overwrite", action="store_true", help="replace files that exist")
     add("--bins", type=_positive, default=50, help="png: (default 50)")
     add("--log", action="store_true", help="png: counts on a log scale")
     add("--per-channel", type=int, metavar="AXIS", help="png, csv: one for each index of this axis")
     add("--sample", type=int, default=0, metavar="N", help="grid: which of the batch (default 0)")
-    add("--dtype", choices=DTYPES, help="npy: convert to this type, rounding to the nearest")
+    add("--dtype", choices=EXPORT_DTYPES, help="npy: convert to this type, rounding to the nearest")
     add("--scale", type=_finite, default=1.0, help="npy: multiply by this before converting")
     add("--clip", action="store_true", help="npy: saturate values that don't fit, rather than leave the tensor out")
     add("--vocab", metavar="FILE", help="projector: the rows' labels")
 
-    add = command("index", export.index, "Compute a run's summaries ahead of time.")
+    add = command("index", write.index, "Compute a run's summaries ahead of time.")
     add("--scheduler", metavar="ADDRESS", help="work on the Dask cluster with this scheduler")
     return root, purposes

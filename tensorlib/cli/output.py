@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tensorlib.model import Progress, Skipped, no_progress
-from tensorlib.text import number, printable
+from tensorlib.core.data import Progress, no_progress
+from tensorlib.core.entry import Skipped
+from tensorlib.core.text import number, printable
 
 
 def say(text: str = "") -> None:

@@ -4,17 +4,17 @@ import os
 from argparse import Namespace
 from urllib.parse import urlsplit
 
-from tensorlib import sources
+from tensorlib.core.errors import TensorlibError
 from tensorlib.hosting.policy import Policy
-from tensorlib.model import TensorlibError
+from tensorlib.sources import opening
 
 
 def serve(options: Namespace) -> int:
     from tensorlib.ui.launch import launch
 
     for path in [*options.paths, *options.root]:
-        local = sources.without_file_scheme(path)
-        if not (sources.is_url(local) or path in sources.DEMO_RUNS or sources.existing(local)):
+        local = opening.without_file_scheme(path)
+        if not (opening.is_url(local) or path in opening.DEMO_RUNS or opening.existing(local)):
             raise TensorlibError(
                 f"{path} does not exist, and is no command. Check the path, or see tensorloupe --help."
             )

@@ -8,14 +8,16 @@ from typing import IO
 
 import numpy as np
 
-from tensorlib import embeddings
-from tensorlib.export.files import Output, caption, of_bytes
-from tensorlib.export.pictures import card_picture, predictions_in
-from tensorlib.model import TensorlibError, require
-from tensorlib.run import Run
+from tensorlib.analysis.embeddings import matrices, vocabulary
+from tensorlib.core.errors import TensorlibError, require
+from tensorlib.core.run import Run
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import file_name
+from tensorlib.export.outputs import Output, of_bytes
+from tensorlib.export.png_files import predictions_in
+from tensorlib.figures import of_predictions
+from tensorlib.figures.render import pictures
 from tensorlib.sources.labels import Labels
-from tensorlib.tensors import Tensor
-from tensorlib.text import file_name
 
 
 def image_summaries(run: Run, tensors: Sequence[Tensor]) -> list[Output]:
@@ -29,7 +31,7 @@ def image_summaries(run: Run, tensors: Sequence[Tensor]) -> list[Output]:
         for prediction, scored in predictions:
             batch, frame = scored(), prediction.frame
             for sample in range(batch.size):
-                picture = card_picture(caption(prediction), batch.card(sample))
+                picture = pictures.png_of(of_predictions.cards_of(batch, prediction, [sample]))
                 event = messages.Event(wall_time=time.time(), step=prediction.step or 0)
                 value = event.summary.value.add(
                     tag="/".join(filter(None, [frame.mode, frame.worker, prediction.name, str(sample)]))
@@ -41,24 +43,24 @@ def image_summaries(run: Run, tensors: Sequence[Tensor]) -> list[Output]:
     return [Output("events.out.tfevents.0.tensorloupe", write)]
 
 
-def projector(matrices: Sequence[tuple[Tensor, Labels | None]]) -> list[Output]:
-    if not matrices:
+def projector(embedded: Sequence[tuple[Tensor, Labels | None]]) -> list[Output]:
+    if not embedded:
         raise TensorlibError("There is no embedding among these tensors. Choose a matrix with --match.")
-    outputs, config = [], ""
-    for tensor, labels in matrices:
+    planned, config = [], ""
+    for tensor, labels in embedded:
         stem = file_name(tensor.name)
-        outputs.append(of_bytes(f"{stem}.bytes", partial(_vectors, tensor)))
-        outputs.append(of_bytes(f"{stem}.metadata.tsv", partial(_metadata, embeddings.row_labels(tensor, labels))))
+        planned.append(of_bytes(f"{stem}.bytes", partial(_vectors, tensor)))
+        planned.append(of_bytes(f"{stem}.metadata.tsv", partial(_metadata, vocabulary.row_labels(tensor, labels))))
         config += (
             f"embeddings {{\n  tensor_name: {json.dumps(tensor.name, ensure_ascii=False)}\n"
             f'  tensor_path: "{stem}.bytes"\n  metadata_path: "{stem}.metadata.tsv"\n'
             f"  tensor_shape: {tensor.shape[0]}\n  tensor_shape: {tensor.shape[1]}\n}}\n"
         )
-    return [*outputs, of_bytes("projector_config.pbtxt", lambda: config.encode("utf-8", "replace"))]
+    return [*planned, of_bytes("projector_config.pbtxt", lambda: config.encode("utf-8", "replace"))]
 
 
 def _vectors(tensor: Tensor) -> bytes:
-    return embeddings.vectors(tensor).astype(np.float32).tobytes()
+    return matrices.vectors(tensor).astype(np.float32).tobytes()
 
 
 def _metadata(labels: Labels) -> bytes:

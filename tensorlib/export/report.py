@@ -1,93 +1,129 @@
 """One HTML file with the findings, the pictures behind them and the table. It needs no network and runs no script."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from html import escape
 
-from tensorlib.export import pictures, tables
-from tensorlib.health import Report
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.meaning import Role
+from tensorlib.core.run import evenly
+from tensorlib.core.selection import Selection
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import plural
+from tensorlib.figures import of_findings, of_layers, of_values
+from tensorlib.figures.kinds import Figure, Lines, Table, paging_remark, remarks_of
+from tensorlib.figures.render import pictures
+from tensorlib.figures.render.plain_text import cell_text
+from tensorlib.health.checking import Report
+from tensorlib.health.finding import Finding
 from tensorlib.health.ranking import folded
-from tensorlib.imaging import raster
-from tensorlib.model import Finding, Role, TensorlibError
-from tensorlib.run import Run, evenly
-from tensorlib.tensors import Tensor
-from tensorlib.text import number, plural, shape_text
+from tensorlib.reduce import series
+from tensorlib.reduce.series import Binning
 
 MOST_PICTURES = 12
+_MOST_LISTED = 100
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem; color: #1f2430 }
 h1, h2 { font-weight: 600; overflow-wrap: anywhere } small, summary { color: #5b6270 }
 article { border-left: 4px solid #0072b2; padding: .25rem 1rem; margin: 1rem 0; background: #f5f7fa }
 .error { border-color: #c2410c } .warning { border-color: #e69f00 }
-img { width: 34rem; max-width: 100%; vertical-align: top }
+img { max-width: 100%; max-height: 46rem; vertical-align: top } .small img { width: 34rem }
+figure { display: inline-block; margin: .5rem 0 } figure:has(table) { display: block }
 table { border-collapse: collapse; font-size: 13px; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .6rem; border-bottom: 1px solid #e3e6eb; text-align: right }
 th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere } .broken { background: #ffe4d6 }
 """
 
 
-def html(run: Run, report: Report, tensors: Sequence[Tensor]) -> bytes:
-    """The table and the last pictures are of the given tensors."""
-    families = folded(report.findings)
-    findings = [_finding(run, cause, effects, at < MOST_PICTURES) for at, (cause, effects) in enumerate(families)]
-    unchecked = "".join(f"<li>{escape(rule)} {escape(why)}</li>" for rule, why in report.unchecked.items())
-    skipped = "".join(f"<li>{escape(item.reason)}</li>" for item in report.skipped[:100])
-    shown = [t for t in tensors if t.role is Role.WEIGHT and len(t.shape) > 1] or [
-        t for t in tensors if not t.is_scalar
-    ]
+def html(selection: Selection, report: Report, tensors: Sequence[Tensor], added: Sequence[Figure] = ()) -> bytes:
+    """The table and the histograms are of the given tensors. `added` are figures that the user picked."""
+    run, families = selection.run, folded(report.findings)
+    findings = [_finding(selection, cause, effects, at < MOST_PICTURES) for at, (cause, effects) in enumerate(families)]
+    unchecked = [f"Not checked: {rule} {why}." for rule, why in report.unchecked.items()]
+    passed_over = [f"Passed over: {what}." for what in report.passed_over]
+    weights = [tensor for tensor in tensors if tensor.role is Role.WEIGHT and len(tensor.shape) > 1]
+    sampled = evenly(weights or [tensor for tensor in tensors if not tensor.is_scalar], 6)
+    sections = {
+        "Settings": _list(_settings(selection)),
+        "Could not be read": _list(list(dict.fromkeys(item.reason for item in report.skipped))),
+        "Chosen figures": "".join(map(figure_html, added)),
+        "Loss": _small(map(figure_html, _losses(selection))),
+        "Histograms": _small(_attempted(partial(of_values.histogram, tensor, Binning(50))) for tensor in sampled),
+        "Tensors": figure_html(_statistics(tensors)),
+    }
     page = f"""<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>Tensorloupe: {escape(run.location)}</title><style>{_STYLE}</style>
 <h1>{escape(run.location)}</h1><h2>Findings</h2>{"".join(findings) or "<p>Nothing wrong was found.</p>"}
-<details><summary>What was checked</summary><p>{escape(", ".join(report.checked))}</p><ul>{unchecked}</ul></details>
-{f"<h2>Could not be read</h2><ul>{skipped}</ul>" if skipped else ""}
-{_losses(run)}<h2>Histograms</h2>{"".join(_picture(tensor) for tensor in evenly(shown, 6))}
-<h2>Tensors</h2>{_table(tensors)}</html>"""
+<details><summary>What was checked</summary><p>Checked: {escape(", ".join(report.checked) or "nothing")}.</p>
+{_list(unchecked + passed_over)}</details>
+{"".join(f"<h2>{heading}</h2>{content}" for heading, content in sections.items() if content)}</html>"""
     return page.encode("utf-8", "xmlcharrefreplace")
 
 
-def _finding(run: Run, cause: Finding, effects: list[Finding], with_picture: bool) -> str:
-    items = "".join(f"<li>{escape(effect.message)}</li>" for effect in effects)
-    folded_effects = (
-        f"<details><summary>{plural(len(effects), 'effect')}</summary><ul>{items}</ul></details>" if effects else ""
-    )
-    tensor = run.tensor(cause.name, cause.step, cause.mode, cause.worker)
-    picture = _picture(tensor, as_grid=bool(cause.channels)) if with_picture and not tensor.is_scalar else ""
-    return (
-        f'<article class="{cause.severity}"><p><b>{cause.severity.title()} · {cause.rule}</b>'
-        f"<br>{escape(cause.message)}"
-        f"<br><small>{escape(cause.advice)}</small></p>{folded_effects}{picture}</article>"
-    )
+def figure_html(figure: Figure) -> str:
+    title = escape(str(figure.title))
+    if isinstance(figure, Table):
+        caption = f"{title} <small>{escape(' '.join(figure.remarks))}</small>"
+        return f"<figure><figcaption>{caption}</figcaption>{_table(figure)}</figure>"
+    content = base64.b64encode(pictures.png_of(figure)).decode()
+    return f'<figure><img alt="{title}" src="data:image/png;base64,{content}"></figure>'
 
 
-def _image(content: bytes, description: str) -> str:
-    return f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(content).decode()}">'
-
-
-def _picture(tensor: Tensor, as_grid: bool = False) -> str:
+def _attempted(build: Callable[[], Figure]) -> str:
     try:
-        return _image(pictures.grid(tensor) if as_grid else pictures.histogram(tensor, 50, log=False), tensor.label)
+        return figure_html(build())
     except TensorlibError as error:
         return f"<p><small>{escape(str(error))}</small></p>"
 
 
-def _losses(run: Run) -> str:
-    curves = tables.curves(run, [t.name for t in run.as_of(None) if t.role is Role.LOSS and t.is_scalar][:4], None)
-    charts = [
-        _image(raster.curve(f"{name} ({mode})" if mode else name, steps, values), name)
-        for (name, mode), (steps, values) in curves.items()
-    ]
-    return f"<h2>Loss</h2>{''.join(charts)}" if charts else ""
+def _small(figures: Iterable[str]) -> str:
+    content = "".join(figures)
+    return f'<div class="small">{content}</div>' if content else ""
 
 
-def _table(tensors: Sequence[Tensor]) -> str:
-    columns = ("name", "step", "shape", "dtype", "role", *tables.COUNTS, *tables.FIGURES)
-    lines = ["".join(f"<th>{column}</th>" for column in columns)]
-    for row in tables.statistics(tensors)[0]:
-        cells = [
-            shape_text(row[key]) if key == "shape" else row[key] if isinstance(row[key], str) else number(row[key])
-            for key in columns
-        ]
-        kind = ' class="broken"' if row["nan"] or row["posinf"] or row["neginf"] else ""
-        lines.append("".join(f"<td{kind}>{escape(cell)}</td>" for cell in cells))
-    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+def _list(items: Sequence[str]) -> str:
+    shown = [*items[:_MOST_LISTED], *remarks_of(paging_remark(_MOST_LISTED, len(items), "of them"))]
+    return f"<ul>{''.join(f'<li>{escape(item)}</li>' for item in shown)}</ul>" if items else ""
+
+
+def _settings(selection: Selection) -> list[str]:
+    """Whatever makes this report differ from the one that anyone else would get."""
+    settings = [f"{described}." for described in selection.run.corrections.described()]
+    settings += [f"The threshold {name} is {value:g}." for name, value in selection.thresholds.changed]
+    settings += [f"The rule {rule} is muted." for rule in selection.muted]
+    if selection.match:
+        settings.append(f"The histograms and the table cover only tensors that match {selection.match}")
+    return settings
+
+
+def _finding(selection: Selection, cause: Finding, effects: list[Finding], with_proof: bool) -> str:
+    listed = _list([effect.message for effect in effects])
+    details = f"<details><summary>{plural(len(effects), 'effect')}</summary>{listed}</details>" if effects else ""
+    proof = _attempted(partial(of_findings.proving, selection, cause)) if with_proof else ""
+    return (
+        f'<article class="{cause.severity}"><p><b>{cause.severity.title()} · {cause.rule}</b>'
+        f"<br>{escape(cause.message)}<br><small>{escape(cause.advice)}</small></p>{details}{proof}</article>"
+    )
+
+
+def _losses(selection: Selection) -> list[Lines]:
+    losses = [tensor for tensor in selection.run.as_of(None) if tensor.role is Role.LOSS and tensor.is_scalar]
+    return [curve for curve in of_values.curves(selection, [loss.name for loss in losses[:4]]) if curve.lines]
+
+
+def _statistics(tensors: Sequence[Tensor]) -> Table:
+    sketches = series.sketched(tensors, of_layers.SPARKLINE, False)
+    step = max((tensor.step for tensor in tensors if tensor.step is not None), default=None)
+    return of_layers.tensor_table(tensors, len(tensors), step, sketches)
+
+
+def _table(figure: Table) -> str:
+    columns = [column for column in figure.filled_columns if column.kind != "sparkline"]
+    lines = [f"<tr>{''.join(f'<th>{escape(column.label or column.key)}</th>' for column in columns)}</tr>"]
+    for row in figure.cells:
+        is_broken = any(column.kind == "error" and row.get(column.key) for column in columns)
+        cells = "".join(f"<td>{escape(cell_text(row, column))}</td>" for column in columns)
+        lines.append(f'<tr class="broken">{cells}</tr>' if is_broken else f"<tr>{cells}</tr>")
+    return f"<table>{''.join(lines)}</table>"

@@ -3,41 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tensorlib.model import Finding
+from tensorlib.health.finding import Finding
+from tensorlib.health.rulebook import RULES
 
 SEVERITIES = ("error", "warning", "note")
-
-_NO_GRADIENT = ("all-zero", "vanishing-gradient")
-_STARVED = {*_NO_GRADIENT, "update-ratio", "loss-stalled", "precision"}
-_BLOWN_UP = {"loss-diverged", "exploding-gradient", "update-ratio", "dead-units", "saturated", "outliers", "low-rank"}
-_BLOWN_UP |= {"duplicate-channels", "dead-channels", "overfit", *_STARVED}
-# What each rule's fault can bring about later on. At the same step, the rule listed first is taken for the cause.
-EFFECTS: dict[str, set[str]] = {
-    "non-finite": set(),
-    "input-scale": {"input-scale", *_BLOWN_UP},
-    "loss-diverged": {"non-finite", *_BLOWN_UP},
-    "exploding-gradient": {"non-finite", *_BLOWN_UP},
-    "dead-channels": {"dead-units", "all-zero", "low-rank"},
-    "saturated": {"saturated", *_STARVED},
-    "dead-units": {"dead-units", *_STARVED},
-    "all-zero": _STARVED,
-    "vanishing-gradient": _STARVED,
-    "update-ratio": _BLOWN_UP,
-    "frozen": {"loss-stalled"},
-    "overfit": set(),
-    "loss-stalled": set(),
-    "precision": set(),
-    "duplicate-channels": set(),
-    "outliers": set(),
-    "low-rank": set(),
-}
-# Batch norm divides a dead channel's gradient by the root of its tiny variance.
-_CAUSES_IN_LAYER = {
-    "frozen": _NO_GRADIENT,
-    "exploding-gradient": ("dead-channels",),
-    "duplicate-channels": ("low-rank",),
-}
-_PRIORITY = {rule: at for at, rule in enumerate(EFFECTS)}
 
 
 def ranked(findings: list[Finding], layer_of: Callable[[Finding], str]) -> list[Finding]:
@@ -48,17 +17,18 @@ def ranked(findings: list[Finding], layer_of: Callable[[Finding], str]) -> list[
     first_of_rule: dict[str, list[Finding]] = {}
     attached: list[tuple[Finding, int]] = []
     for at, finding in enumerate(in_time):
-        near = [in_layer.get((rule, layer_of(finding))) for rule in _CAUSES_IN_LAYER.get(finding.rule, ())]
-        # A weight is frozen from the last step at which it still moved, which is before its cause shows.
+        declared = RULES[finding.rule]
+        near = [in_layer.get((other, layer_of(finding))) for other in declared.explained_in_layer_by]
         near_causes = [
             cause
             for cause in near
-            if cause is not None and (finding.rule == "frozen" or (in_time[cause].step or 0) <= (finding.step or 0))
+            if cause is not None
+            and (declared.shows_before_its_cause or (in_time[cause].step or 0) <= (finding.step or 0))
         ]
         if near_causes:
             attached.append((finding, near_causes[0]))
             continue
-        family = next((own for rule, own in first_of_rule.items() if finding.rule in EFFECTS.get(rule, ())), None)
+        family = next((own for other, own in first_of_rule.items() if finding.rule in RULES[other].explains), None)
         if family is None or (finding.rule == "non-finite" and finding.severity == "note"):
             families.append(family := [])
         family.append(finding)
@@ -77,7 +47,7 @@ def ranked(findings: list[Finding], layer_of: Callable[[Finding], str]) -> list[
 
 
 def _priority(finding: Finding) -> int:
-    return _PRIORITY.get(finding.rule, len(_PRIORITY))
+    return RULES[finding.rule].priority
 
 
 def folded(findings: list[Finding]) -> list[tuple[Finding, list[Finding]]]:

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from tensorlib import sources
-from tensorlib.model import TensorlibError
-from tensorlib.run import Run
-from tensorlib.sources.trees import Permit
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.run import Run
+from tensorlib.sources import opening
+from tensorlib.sources.io.trees import Permit
 
 UPLOAD_BYTES_PER_VISITOR = 2**30
 UPLOAD_BYTES_IN_ALL = 4 * 2**30
@@ -71,14 +71,14 @@ class Policy:
         return None if self.roots is None else self._is_under_a_root
 
     def open(self, location: str) -> Run:
-        return sources.open_location(self.checked(location), self.permit)
+        return opening.open_location(self.checked(location), self.permit)
 
     def runs_in(self, location: str) -> list[str]:
-        return sources.runs_in(self.checked(location), self.permit)
+        return opening.runs_in(self.checked(location), self.permit)
 
     def checked(self, location: str) -> str:
         """The refusal is the same whether or not anything is there."""
-        if self.roots is None or location in sources.DEMO_RUNS:
+        if self.roots is None or location in opening.DEMO_RUNS:
             return location
         # Resolving "outside/x/../../root" would tell whether x is a link, so only plain paths are looked at.
         plain = "\0" not in location and ".." not in re.split(r"[/\\]", location)
@@ -97,19 +97,19 @@ class Policy:
 
     def _is_under_a_root(self, resolved: str) -> bool:
         roots = self.roots or ()
-        if sources.is_url(resolved):
+        if opening.is_url(resolved):
             return any(
                 f"{resolved}/".startswith(f"{root}/") and not _DEVIOUS.search(resolved[len(root) :]) for root in roots
             )
-        return any(not sources.is_url(root) and Path(resolved).is_relative_to(root) for root in roots)
+        return any(not opening.is_url(root) and Path(resolved).is_relative_to(root) for root in roots)
 
 
 def _absolute(location: str) -> str:
-    if sources.is_url(location) or location in sources.DEMO_RUNS:
+    if opening.is_url(location) or location in opening.DEMO_RUNS:
         return location.rstrip("/")
     return os.path.abspath(os.path.expanduser(location))  # noqa: PTH100, PTH111 (keeps the name that the user knows)
 
 
 def _resolved(location: str) -> str:
-    location = sources.without_file_scheme(location)
-    return location.rstrip("/") if sources.is_url(location) else os.path.realpath(os.path.expanduser(location))  # noqa: PTH111
+    location = opening.without_file_scheme(location)
+    return location.rstrip("/") if opening.is_url(location) else os.path.realpath(os.path.expanduser(location))  # noqa: PTH111

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensorlib.model import TensorlibError
+from tensorlib.core.errors import TensorlibError
 
 MOST_BYTES = 20 * 2**30
 

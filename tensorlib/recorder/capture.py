@@ -16,8 +16,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from tensorlib.model import Role
-from tensorlib.roles import unwrapped
+from tensorlib.core.meaning import Role
+from tensorlib.semantics.names import unwrapped
 
 
 @dataclass

@@ -17,14 +17,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from tensorlib.model import TASKS, Role, TensorlibError
-from tensorlib.recorder import state, watch
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.meaning import TASKS, Role
+from tensorlib.core.run import MODES
+from tensorlib.core.text import Pattern, listing
+from tensorlib.recorder import model_state, watch
 from tensorlib.recorder.capture import Batch, Captured, Hook, Tap, copied, tensors_in, undisturbed
 from tensorlib.recorder.samples import FixedSamples, Predict
 from tensorlib.recorder.writer import Writer
-from tensorlib.roles import guess_role
-from tensorlib.run import MODES
-from tensorlib.text import Pattern, listing
+from tensorlib.semantics.roles import guess_role
 
 MOST_FAULTS = 10  # Unscheduled saves, lest a loss that flickers fill the disk.
 MOST_KEPT_BATCHES = 64
@@ -241,8 +242,8 @@ class Recorder:
     def _save(self, step: _Step, tap: Tap | None, with_state: bool = True, with_gradients: bool = True) -> None:
         inputs = (pair for batch in step.batches[-1:] for pair in batch.inputs())
         flowed = tap.captured if tap else [Captured(name, copied(value), Role.INPUT) for name, value in inputs]
-        own, gradients = state.of(self._model, self._wanted) if with_state else ([], [])
-        ordered, gradients = state.in_forward_order(flowed, own, gradients if with_gradients else [])
+        own, gradients = model_state.of(self._model, self._wanted) if with_state else ([], [])
+        ordered, gradients = model_state.in_forward_order(flowed, own, gradients if with_gradients else [])
         captured = [*ordered, *self._passed(step.passed), *gradients]
         if self._fixed and with_state:
             with self._side_pass():

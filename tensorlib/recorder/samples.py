@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
-from tensorlib.model import Role, TensorlibError
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.meaning import Role
 from tensorlib.recorder.capture import Captured, copied, tensors_in
 
 Predict = Callable[[nn.Module, Any], tuple[Any, Any, Any]]

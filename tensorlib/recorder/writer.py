@@ -13,12 +13,12 @@ from typing import Any
 import safetensors.torch
 from torch import nn
 
-from tensorlib.model import TensorlibError
+from tensorlib.core.errors import TensorlibError
 from tensorlib.recorder.capture import Captured
 from tensorlib.reduce.summaries import of_data
-from tensorlib.sources import recording
-from tensorlib.sources.arrays import Held
-from tensorlib.sources.memory import as_array
+from tensorlib.sources.formats import recording
+from tensorlib.sources.io.arrays import Held
+from tensorlib.sources.io.memory import as_array
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding)
@@ -40,7 +40,7 @@ class Writer:
 
     def write_settings(self, settings: dict[str, Any]) -> None:
         text = json.dumps(
-            {**self.earlier, **settings, "format": recording.FORMAT, "version": recording.VERSION}, indent=1
+            {**self.earlier, **settings, "format": recording.FORMAT_NAME, "version": recording.VERSION}, indent=1
         )
         self.write_text(recording.MANIFEST, text + "\n")
 
@@ -113,13 +113,13 @@ class Writer:
 
 def _summary(item: Captured) -> dict[str, Any]:
     summary = of_data(Held(as_array(item.value)), 256, sketch=True)
-    figures = {
+    statistics = {
         key: getattr(summary, key) for key in ("count", "nan", "posinf", "neginf", "zeros", "min", "max", "mean", "std")
     }
     return {
         "shape": list(item.value.shape),
         "dtype": str(item.value.dtype).removeprefix("torch."),
-        "figures": figures | {"abs_mean": summary.mean_abs, "l2": summary.norm},
+        "figures": statistics | {"abs_mean": summary.mean_abs, "l2": summary.norm},
         "edges": summary.edges.tolist(),
         "counts": summary.counts.tolist(),
     }

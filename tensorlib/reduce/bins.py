@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorlib.model import Array, TensorlibError
+from tensorlib.core.data import Array
+from tensorlib.core.errors import TensorlibError
 
 MOST_BINS = 2**20
 _COMB_FREE = 16  # With this many whole numbers to a bin, one more or less doesn't show.
@@ -41,10 +42,10 @@ def checked(bins: int) -> int:
     return int(bins)
 
 
-def plan(low: float, high: float, bins: int, whole: bool = False, resolution: float = 0.0) -> Plan:
+def plan(low: float, high: float, bins: int, integer: bool = False, resolution: float = 0.0) -> Plan:
     """Bins that cover low to high: fewer than asked where more would be narrower than floats can tell apart."""
     resolution = 4 * max(resolution, math.ulp(max(abs(low), abs(high))))
-    if whole and high - low < _COMB_FREE * bins and resolution <= 1:
+    if integer and high - low < _COMB_FREE * bins and resolution <= 1:
         width = math.ceil((high - low + 1) / bins)
         bins = math.ceil((high - low + 1) / width)
         return Plan(low - 0.5, low - 0.5 + bins * width, width, bins)

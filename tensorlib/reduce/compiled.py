@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from tensorlib.model import Array
+from tensorlib.core.data import Array
 from tensorlib.reduce.state import (
     ABOVE,
     ABS_SUM,
@@ -52,11 +52,11 @@ def _prefetching(typing: Any, address: Any) -> Any:
     """Ask for the memory at an address. It is only a hint, so any address is safe."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, whole = builder.inttoptr(arguments[0], cgutils.voidptr_t), cgutils.int32_t
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, whole, whole, whole])
+        pointer, integer = builder.inttoptr(arguments[0], cgutils.voidptr_t), cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, integer, integer, integer])
         builder.call(
             builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind),
-            [pointer, whole(0), whole(3), whole(1)],
+            [pointer, integer(0), integer(3), integer(1)],
         )
 
     return numba.void(numba.uintp), build
@@ -82,31 +82,31 @@ def _magnitude(block: Array) -> float:
 @_kernel(fastmath={"reassoc", "nsz", "contract"})
 def _sums(block: Array, shift: Any, extremes: Array) -> tuple[float, float, int]:
     """Sums about a shift, and the count of zeros. The extremes are found by their bits, since that vectorises."""
-    bits, whole = block.view(extremes.dtype), extremes.dtype.type
-    magnitude = whole(np.iinfo(extremes.dtype).max)
-    low, high, zeros = magnitude, whole(-magnitude - 1), whole(0)
+    bits, integer = block.view(extremes.dtype), extremes.dtype.type
+    magnitude = integer(np.iinfo(extremes.dtype).max)
+    low, high, zeros = magnitude, integer(-magnitude - 1), integer(0)
     total = squares = 0.0
     for i in range(block.size):
         gap = _gap(np.float64(block[i]), shift)
         total += gap
         squares += gap * gap
-        key = whole(bits[i] ^ magnitude) if bits[i] < 0 else bits[i]
+        key = integer(bits[i] ^ magnitude) if bits[i] < 0 else bits[i]
         low, high = min(low, key), max(high, key)
-        zeros = whole(zeros + whole(whole(bits[i] & magnitude) == 0))
+        zeros = integer(zeros + integer(integer(bits[i] & magnitude) == 0))
     extremes[0] = low ^ magnitude if low < 0 else low
     extremes[1] = high ^ magnitude if high < 0 else high
     return total, squares, int(zeros)
 
 
 @_kernel()
-def _keep_finite(block: Array, kept: Array, figures: Array) -> int:
+def _keep_finite(block: Array, kept: Array, statistics: Array) -> int:
     count = 0
     for value in block:
         if np.isfinite(value):
             kept[count] = value
             count += 1
         else:
-            figures[NAN if np.isnan(value) else POSINF if value > 0 else NEGINF] += 1
+            statistics[NAN if np.isnan(value) else POSINF if value > 0 else NEGINF] += 1
     return count
 
 
@@ -123,26 +123,28 @@ def _scan(values: Array, state: Array, sketch: Array, magnitudes: bool, extremes
     wide = np.empty(BLOCK, np.float64)
     bits = wide.view(np.uint64)
     for row in range(outer * channels):
-        figures = state[row % channels]
+        statistics = state[row % channels]
         for start in range(0, inner, BLOCK):
             block = values[row // channels, row % channels, start : start + BLOCK]
             shift = np.float64(block[0])
             total, squares, zeros = _sums(block, shift, extremes)
             if not (np.isfinite(ends[0]) and np.isfinite(ends[1])):  # NaN sorts outermost too.
-                block = kept[: _keep_finite(block, kept, figures)]
+                block = kept[: _keep_finite(block, kept, statistics)]
                 if block.size == 0:
                     continue
                 shift = np.float64(block[0])
                 total, squares, zeros = _sums(block, shift, extremes)
-            share = block.size / (figures[FINITE] + block.size)
-            gap = shift + total / block.size - figures[MEAN]
-            figures[SQUARES] += max(squares - total * total / block.size, 0.0) + gap * gap * figures[FINITE] * share
-            figures[MEAN] += gap * share
-            figures[FINITE] += block.size
-            figures[ABS_SUM] += _magnitude(block) if magnitudes else np.nan
-            figures[ZEROS] += zeros
-            figures[MIN] = min(figures[MIN], ends[0])
-            figures[MAX] = max(figures[MAX], ends[1])
+            share = block.size / (statistics[FINITE] + block.size)
+            gap = shift + total / block.size - statistics[MEAN]
+            statistics[SQUARES] += (
+                max(squares - total * total / block.size, 0.0) + gap * gap * statistics[FINITE] * share
+            )
+            statistics[MEAN] += gap * share
+            statistics[FINITE] += block.size
+            statistics[ABS_SUM] += _magnitude(block) if magnitudes else np.nan
+            statistics[ZEROS] += zeros
+            statistics[MIN] = min(statistics[MIN], ends[0])
+            statistics[MAX] = max(statistics[MAX], ends[1])
             if sketch.size:
                 for i in range(block.size):
                     wide[i] = block[i]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorlib.model import Array, Data, Summary, is_whole
+from tensorlib.core.data import Array, Data, is_integer
+from tensorlib.core.summary import Summary
 from tensorlib.reduce import bins as binning
 from tensorlib.reduce import passes, state
 
@@ -29,9 +30,9 @@ class Bars:
 
 def exact_bars(data: Data, span: Range, bins: int, axis: int | None = None, magnitudes: bool = False) -> Bars:
     """Bin the values again. With `magnitudes`, the axis is log10 of their absolute values, without the zeros."""
-    whole = is_whole(data.dtype) and not magnitudes and math.ceil(span[0]) <= span[1]
-    low, high = (math.ceil(span[0]), math.floor(span[1])) if whole else np.clip(span, -_DRAWABLE, _DRAWABLE).tolist()
-    plan = binning.plan(low, high, bins, whole, resolution=1 / _DRAWABLE)
+    integer = is_integer(data.dtype) and not magnitudes and math.ceil(span[0]) <= span[1]
+    low, high = (math.ceil(span[0]), math.floor(span[1])) if integer else np.clip(span, -_DRAWABLE, _DRAWABLE).tolist()
+    plan = binning.plan(low, high, bins, integer, resolution=1 / _DRAWABLE)
 
     def convert(piece: Array) -> Array:
         values = passes.as_float(piece)
@@ -79,7 +80,7 @@ class Distribution:
         ranks = np.asarray(shares) * max(self.total - 1, 0) + 0.5
         values: Array = np.interp(ranks, self._below, self._points)
         values[np.abs(values) < 1 / _DRAWABLE] = 0  # The sketch's first bin.
-        return np.asarray(np.floor(values + 1e-9)) if self.summary.whole else values
+        return np.asarray(np.floor(values + 1e-9)) if self.summary.integer else values
 
     def span(self) -> Range:
         return float(self._points[0]), float(self._points[-1])
@@ -105,9 +106,9 @@ class Distribution:
         return math.log10(least.min()) if least.size else largest - 6, largest
 
     def bars(self, span: Range, bins: int, magnitudes: bool = False) -> Bars:
-        whole = self.summary.whole and not magnitudes
-        low, high = (math.floor(span[0]), math.ceil(span[1])) if whole else span
-        edges = binning.plan(low, high, bins, whole).edges
+        integer = self.summary.integer and not magnitudes
+        low, high = (math.floor(span[0]), math.ceil(span[1])) if integer else span
+        edges = binning.plan(low, high, bins, integer).edges
         if magnitudes:
             sizes = 10 ** np.minimum(np.append(edges[:-1], edges[-1] + 1e-9), 308)
             reached, total = (

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tensorlib.model import Progress, no_progress
+from tensorlib.core.data import Progress, no_progress
 from tensorlib.reduce import plain, state
 
 Item = TypeVar("Item")

@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tensorlib.model import Array, Data, Reader
+from tensorlib.core.data import Array, Data, Reader
 from tensorlib.reduce import state
 from tensorlib.reduce.engine import THREADS, kernels, parallel, read_only
-from tensorlib.sources.arrays import Held
+from tensorlib.sources.io.arrays import Held
 
 Result = TypeVar("Result")
 
@@ -63,16 +63,16 @@ def split(outer: int, channels: int, inner: int, most: int = PIECE) -> list[Piec
 @contextmanager
 def over(data: Data, axis: int | None = None) -> Iterator[Passes]:
     """Open a tensor for passes by channel along an axis, or as one channel."""
-    stored, axes = data.as_stored()
-    sizes = (1, 1, stored.size)
+    source, axes = data.as_stored()
+    sizes = (1, 1, source.size)
     if axis is not None:
         at = axes[axis]
-        sizes = (math.prod(stored.shape[:at]), stored.shape[at], math.prod(stored.shape[at + 1 :]))
-    with stored.open() as reader:
+        sizes = (math.prod(source.shape[:at]), source.shape[at], math.prod(source.shape[at + 1 :]))
+    with source.open() as reader:
         slow = any(file.slow for file in data.files)
         # From a file, a piece should still be in cache when it has been read. In memory, fewer pieces cost less.
         most = (
-            4 * PIECE if slow else min(max(stored.size // 8, PIECE), 3 * PIECE) if isinstance(stored, Held) else PIECE
+            4 * PIECE if slow else min(max(source.size // 8, PIECE), 3 * PIECE) if isinstance(source, Held) else PIECE
         )
         yield Passes(reader, sizes, most, 1 if slow else THREADS)
 
@@ -84,9 +84,9 @@ def scan_small(data: Data) -> list[float] | None:
         return None
     with data.open() as reader:
         values = _for_kernel(as_float(reader(0, size)).reshape(1, 1, size))
-    figures = state.empty(1)
-    kernels.get(size).scan(values, figures, _NO_SKETCH, True)
-    return list(figures[0].tolist())
+    statistics = state.empty(1)
+    kernels.get(size).scan(values, statistics, _NO_SKETCH, True)
+    return list(statistics[0].tolist())
 
 
 def _for_kernel(values: Array) -> Array:
@@ -114,16 +114,16 @@ class Passes:
         sketches = _PerThread((state.SKETCH_SIZE if sketch else 0,))
 
         def scanned(piece: Piece, values: Array) -> Array:
-            figures = state.empty(piece.shape[1])
-            kernel(self._floats(values), figures, sketches.mine() if sketch else _NO_SKETCH, magnitudes)
-            return figures
+            statistics = state.empty(piece.shape[1])
+            kernel(self._floats(values), statistics, sketches.mine() if sketch else _NO_SKETCH, magnitudes)
+            return statistics
 
         parts = self.each(scanned)
         if len(parts) == 1:
             return parts[0], sketches.total()
         total = state.empty(self.channels)
-        for piece, figures in zip(self._pieces, parts, strict=True):  # In order, so threads don't change the result.
-            state.merge(total[piece.channels], figures)
+        for piece, statistics in zip(self._pieces, parts, strict=True):  # In order, so threads don't change the result.
+            state.merge(total[piece.channels], statistics)
         return total, sketches.total()
 
     def count_bins(self, plans: Array, bins: int, strays: bool = True) -> Array:
@@ -183,11 +183,11 @@ class _PerThread:
 
 def take(data: Data, axis: int, indices: Sequence[int]) -> Array:
     """np.take, without holding the rest of the tensor."""
-    stored, axes = data.as_stored()
+    source, axes = data.as_stored()
     at = axes[axis]
-    outer, channels, inner = math.prod(stored.shape[:at]), stored.shape[at], math.prod(stored.shape[at + 1 :])
+    outer, channels, inner = math.prod(source.shape[:at]), source.shape[at], math.prod(source.shape[at + 1 :])
     wanted = np.asarray(indices, np.intp)
-    with stored.open() as reader:
+    with source.open() as reader:
         taken = np.empty((outer, len(wanted), inner), reader(0, 0).dtype)
         for piece in split(outer, channels, inner):
             inside = np.flatnonzero((wanted >= piece.channels.start) & (wanted < piece.channels.stop))
@@ -196,4 +196,22 @@ def take(data: Data, axis: int, indices: Sequence[int]) -> Array:
                 row, column = piece.start // (channels * inner), piece.start % inner
                 rows, columns = slice(row, row + piece.shape[0]), slice(column, column + piece.shape[2])
                 taken[rows, inside, columns] = values[:, wanted[inside] - piece.first_channel]
-    return taken.reshape((*stored.shape[:at], len(wanted), *stored.shape[at + 1 :])).transpose(axes)
+    return taken.reshape((*source.shape[:at], len(wanted), *source.shape[at + 1 :])).transpose(axes)
+
+
+def first_non_finite(data: Data) -> tuple[int, ...] | None:
+    """The index of the first NaN, or else of the first infinity, in the order that the values are stored in."""
+    source, axes = data.as_stored()
+    first = None
+    with source.open() as read:
+        for start in range(0, source.size, PIECE):
+            values = as_float(read(start, min(start + PIECE, source.size)))
+            if (found := np.isnan(values)).any():
+                first = start + int(found.argmax())
+                break
+            if first is None and (found := np.isinf(values)).any():
+                first = start + int(found.argmax())
+    if first is None:
+        return None
+    index = np.unravel_index(first, source.shape) if source.shape else ()
+    return tuple(int(index[axis]) for axis in axes)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorlib.model import Array
+from tensorlib.core.data import Array
 from tensorlib.reduce import state as s
 
 

@@ -5,21 +5,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorlib.model import Array, Progress, Skipped, Summary, no_progress
-from tensorlib.reduce import distribution, stored, summaries
+from tensorlib.core.data import Array, Progress, no_progress
+from tensorlib.core.entry import Skipped
+from tensorlib.core.summary import Summary
+from tensorlib.core.tensor import Tensor
+from tensorlib.reduce import distribution, reductions, summaries
 from tensorlib.reduce.distribution import Bars, Distribution, Range
 from tensorlib.reduce.engine import parallel
 from tensorlib.reduce.passes import take
-from tensorlib.sources.arrays import Held
-from tensorlib.tensors import Tensor
+from tensorlib.sources.io.arrays import Held
 
+DEFAULT_BINS = 64
 PERCENTILES = (0, 1, 10, 25, 50, 75, 90, 99, 100)
-CHANNEL_FIGURES = {"root mean square": "rms", "mean": "mean", "std": "std", "min": "min", "max": "max"}
-CHANNEL_FIGURES |= {"largest magnitude": "max_abs", "share of zeros": "sparsity"}
+CHANNEL_STATISTICS = {"root mean square": "rms", "mean": "mean", "std": "std", "min": "min", "max": "max"}
+CHANNEL_STATISTICS |= {"largest magnitude": "max_abs", "share of zeros": "sparsity"}
 
 
 @dataclass(frozen=True)
-class Axis:
+class Binning:
     bins: int
     magnitudes: bool = False
     full: bool = False  # With the outliers.
@@ -44,60 +47,54 @@ def percentiles(found: Distribution) -> list[float]:
 
 
 def sketched(
-    tensors: Sequence[Tensor], axis: Axis, shared: bool, progress: Progress = no_progress
+    tensors: Sequence[Tensor], binning: Binning, shared: bool, progress: Progress = no_progress
 ) -> list[Sketched | Skipped]:
     """From summaries alone, so that no tensor is read twice."""
-    results = stored.for_each(lambda tensor: Distribution(stored.summary(tensor)), tensors, progress)
-    span = axis.span([found for found in results if not isinstance(found, Skipped)]) if shared else None
-    return [
-        found
-        if isinstance(found, Skipped)
-        else Sketched(
-            t.name,
-            t.step,
-            found.summary.bare(),
-            found.bars(span or axis.span([found]), axis.bins, axis.magnitudes),
-            percentiles(found),
-        )
-        for t, found in zip(tensors, results, strict=True)
-    ]
+    results = reductions.for_each(lambda tensor: Distribution(reductions.summary(tensor)), tensors, progress)
+    span = binning.span([found for found in results if not isinstance(found, Skipped)]) if shared else None
+
+    def sketch(tensor: Tensor, found: Distribution) -> Sketched:
+        bars = found.bars(span or binning.span([found]), binning.bins, binning.magnitudes)
+        return Sketched(tensor.name, tensor.step, found.summary.bare(), bars, percentiles(found))
+
+    return [r if isinstance(r, Skipped) else sketch(t, r) for t, r in zip(tensors, results, strict=True)]
 
 
-def exact(tensors: Sequence[Tensor], axis: Axis, progress: Progress = no_progress) -> list[tuple[Summary, Bars]]:
+def exact(tensors: Sequence[Tensor], binning: Binning, progress: Progress = no_progress) -> list[tuple[Summary, Bars]]:
     """On one axis that covers them all."""
-    found = [stored.summary(tensor) for tensor in tensors]
-    spans = [axis.span([Distribution(summary)]) for summary in found if summary.counts.any()] or [(0.0, 1.0)]
+    found = [reductions.summary(tensor) for tensor in tensors]
+    spans = [binning.span([Distribution(summary)]) for summary in found if summary.counts.any()] or [(0.0, 1.0)]
     span = min(low for low, _ in spans), max(high for _, high in spans)
-    bars = parallel(lambda tensor: stored.bars(tensor, span, axis.bins, axis.magnitudes), tensors, progress)
+    bars = parallel(lambda tensor: reductions.bars(tensor, span, binning.bins, binning.magnitudes), tensors, progress)
     return list(zip(map(Summary.bare, found), bars, strict=True))
 
 
 def of_channels(
-    tensor: Tensor, along: int, channels: Sequence[int], axis: Axis, span: Range | None = None
+    tensor: Tensor, along: int, channels: Sequence[int], binning: Binning, span: Range | None = None
 ) -> list[tuple[Summary, Bars]]:
     """Exact; each on its own range unless one is given."""
-    block = take(tensor.data, along, channels)
+    block = take(tensor.data, summaries.checked_axis(tensor.data, along), channels)
     found = []
     for at in range(len(channels)):
         data = Held(np.asarray(block.take(at, along)))
-        summary = summaries.of_data(data, stored.BINS, sketch=True)
-        own = span or axis.span([Distribution(summary)])
-        found.append((summary, distribution.exact_bars(data, own, axis.bins, magnitudes=axis.magnitudes)))
+        summary = summaries.of_data(data, reductions.BINS, sketch=True)
+        own = span or binning.span([Distribution(summary)])
+        found.append((summary, distribution.exact_bars(data, own, binning.bins, magnitudes=binning.magnitudes)))
     return found
 
 
-def channel_figure(tensor: Tensor, along: int, figure: str) -> Array:
+def channel_statistic(tensor: Tensor, along: int, statistic: str) -> Array:
     """NaN for a channel that has any value that isn't finite."""
-    figures = stored.channels(tensor, along)
-    return np.where(figures.non_finite > 0, np.nan, getattr(figures, CHANNEL_FIGURES[figure]))
+    statistics = reductions.channels(tensor, along)
+    return np.where(statistics.non_finite > 0, np.nan, getattr(statistics, CHANNEL_STATISTICS[statistic]))
 
 
 def channels_by_step(
-    history: Sequence[Tensor], along: int, figure: str, channels: range, progress: Progress
+    history: Sequence[Tensor], along: int, statistic: str, channels: range, progress: Progress
 ) -> tuple[Array, Array]:
     """A column for each step, and where there is none."""
-    columns = stored.for_each(
-        lambda tensor: channel_figure(tensor, along, figure)[channels.start : channels.stop], history, progress
+    columns = reductions.for_each(
+        lambda tensor: channel_statistic(tensor, along, statistic)[channels.start : channels.stop], history, progress
     )
     values, absent = np.zeros((len(channels), len(history))), np.ones((len(channels), len(history)), bool)
     for at, column in enumerate(columns):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorlib.model import Array
+from tensorlib.core.data import Array
 
 FINITE, MEAN, SQUARES, ABS_SUM, MIN, MAX, ZEROS, NAN, POSINF, NEGINF = range(10)  # SQUARES is about the mean.
 LOW, HIGH, STEP, BINS = range(4)  # A channel's row in a plan of bins.

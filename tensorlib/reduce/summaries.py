@@ -10,15 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from tensorlib.model import Array, Data, Saved, Summary, TensorlibError, is_whole, numpy_dtype
+from tensorlib.core.data import Array, Data, Saved, is_integer, numpy_dtype
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.summary import Summary
 from tensorlib.reduce import bins as binning
 from tensorlib.reduce import passes
 from tensorlib.reduce import state as s
-from tensorlib.sources.arrays import Held, item_size
-from tensorlib.sources.memory import as_array
+from tensorlib.sources.io.arrays import Held, item_size
+from tensorlib.sources.io.memory import as_array
 
 _PATTERNS_FROM = 2**17  # Values; below this, clearing and reading a table of patterns costs more than it saves.
-_EXACT_WHOLE = 2**53
+_EXACT_INTEGER = 2**53
 _SQUARES_FIT = (1e-140, 1e140)
 
 
@@ -34,22 +36,22 @@ def summarize_channels(array: Any, axis: int, bins: int = 256) -> list[Summary]:
 
 def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:
     """With no bins, it takes one pass and has no histogram. Only then, or with the sketch, is there a mean_abs."""
-    whole = is_whole(data.dtype)
-    if not bins and (small := passes.scan_small(data)) and not _is_extreme(small, whole):
-        return _summary(small, whole, _NO_COUNTS, _NO_COUNTS)
+    integer = is_integer(data.dtype)
+    if not bins and (small := passes.scan_small(data)) and not _is_extreme(small, integer):
+        return _summary(small, integer, _NO_COUNTS, _NO_COUNTS)
     with passes.over(data) as values:
         if data.size >= _PATTERNS_FROM and item_size(data.dtype) <= 2:
             return _of_patterns(values.count_patterns(item_size(data.dtype)), data.dtype, bins or 1)
         state, table = values.scan(sketch, magnitudes=sketch or not bins)
-        figures = state[0].tolist()
-        if _is_extreme(figures, whole):
-            summary = (_of_huge_integers if whole else _rescaled)(values, figures, bins or 1)
+        statistics = state[0].tolist()
+        if _is_extreme(statistics, integer):
+            summary = (_of_huge_integers if integer else _rescaled)(values, statistics, bins or 1)
         elif not bins:
-            summary = _summary(figures, whole, _NO_COUNTS, _NO_COUNTS)
+            summary = _summary(statistics, integer, _NO_COUNTS, _NO_COUNTS)
         else:
-            plan = _plan(figures, bins, whole)
-            counts = values.count_bins(np.array([plan], float), bins, strays=figures[s.FINITE] < data.size)
-            summary = _summary(figures, whole, plan.edges, counts[0])
+            plan = _plan(statistics, bins, integer)
+            counts = values.count_bins(np.array([plan], float), bins, strays=statistics[s.FINITE] < data.size)
+            summary = _summary(statistics, integer, plan.edges, counts[0])
     if not sketch:
         return summary
     keys = (table != 0).nonzero()[0]
@@ -57,20 +59,21 @@ def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:
 
 
 def of_channels(data: Data, axis: int, bins: int) -> list[Summary]:
-    axis, whole = checked_axis(data, axis), is_whole(data.dtype)
+    axis, integer = checked_axis(data, axis), is_integer(data.dtype)
     with passes.over(data, axis) as values:
         rows = values.scan(magnitudes=False)[0].tolist()
-        extreme = [_is_extreme(figures, whole) for figures in rows]
+        extreme = [_is_extreme(statistics, integer) for statistics in rows]
         plans = [
-            _NO_BINS if apart else _plan(figures, bins, whole) for figures, apart in zip(rows, extreme, strict=True)
+            _NO_BINS if apart else _plan(statistics, bins, integer)
+            for statistics, apart in zip(rows, extreme, strict=True)
         ]
-        strays = any(extreme) or sum(figures[s.FINITE] for figures in rows) < data.size
+        strays = any(extreme) or sum(statistics[s.FINITE] for statistics in rows) < data.size
         table = np.fromiter(chain.from_iterable(plans), float).reshape(-1, 4)
         counts, edges = values.count_bins(table, bins, strays), binning.edges_of(table, bins)
     return [
         summarize(passes.take(data, axis, [i]), bins)
         if extreme[i]
-        else _summary(rows[i], whole, edges[i, : plans[i].bins + 1], counts[i])
+        else _summary(rows[i], integer, edges[i, : plans[i].bins + 1], counts[i])
         for i in range(len(rows))
     ]
 
@@ -85,11 +88,11 @@ def checked_axis(data: Data, axis: int) -> int:
 
 def of_saved(saved: Saved) -> Summary:
     """As much of a summary as the figures in a file allow."""
-    figures = saved.figures
-    finite = {key: value for key, value in figures.items() if math.isfinite(value)}
+    statistics = saved.statistics
+    finite = {key: value for key, value in statistics.items() if math.isfinite(value)}
     broken = [
         value
-        for key, value in figures.items()
+        for key, value in statistics.items()
         if key not in finite and key.endswith(("min", "max", "mean", "l1", "sum"))
     ]
     count = int(finite.get("count", math.prod(saved.shape) if saved.shape is not None else 0))
@@ -137,43 +140,43 @@ class Channels:
         return self.zeros / max(self.each, 1)
 
 
-def channel_figures(data: Data, axis: int) -> Channels:
+def channel_statistics(data: Data, axis: int) -> Channels:
     axis = checked_axis(data, axis)
     with passes.over(data, axis) as values:
         state = values.scan(magnitudes=False)[0]
     with np.errstate(all="ignore"):
-        figures = np.stack([*state.T[[s.MIN, s.MAX, s.MEAN]], np.sqrt(state[:, s.SQUARES] / state[:, s.FINITE])])
-    figures[:, state[:, s.FINITE] == 0] = np.nan
-    for channel in np.flatnonzero((state[:, s.FINITE] > 0) & ~np.isfinite(figures).all(0)):
+        statistics = np.stack([*state.T[[s.MIN, s.MAX, s.MEAN]], np.sqrt(state[:, s.SQUARES] / state[:, s.FINITE])])
+    statistics[:, state[:, s.FINITE] == 0] = np.nan
+    for channel in np.flatnonzero((state[:, s.FINITE] > 0) & ~np.isfinite(statistics).all(0)):
         careful = summarize(passes.take(data, axis, [int(channel)]), 1)
-        figures[2:, channel] = careful.mean, careful.std
+        statistics[2:, channel] = careful.mean, careful.std
     counts = state[:, s.NAN :].sum(1).astype(np.int64), state[:, s.ZEROS].astype(np.int64)
-    return Channels(data.size // max(len(state), 1), *counts, *figures)
+    return Channels(data.size // max(len(state), 1), *counts, *statistics)
 
 
 _NO_BINS = binning.Plan(0, 1, 1, 1)
 _NO_COUNTS = np.zeros(0, np.int64)
 
 
-def _plan(figures: list[float], bins: int, whole: bool) -> binning.Plan:
-    return binning.plan(figures[s.MIN], figures[s.MAX], bins, whole) if figures[s.FINITE] else _NO_BINS
+def _plan(statistics: list[float], bins: int, integer: bool) -> binning.Plan:
+    return binning.plan(statistics[s.MIN], statistics[s.MAX], bins, integer) if statistics[s.FINITE] else _NO_BINS
 
 
-def _is_extreme(figures: list[float], whole: bool) -> bool:
-    largest = max(-figures[s.MIN], figures[s.MAX])
-    return largest >= _EXACT_WHOLE if whole else largest > 0 and not _SQUARES_FIT[0] < largest < _SQUARES_FIT[1]
+def _is_extreme(statistics: list[float], integer: bool) -> bool:
+    largest = max(-statistics[s.MIN], statistics[s.MAX])
+    return largest >= _EXACT_INTEGER if integer else largest > 0 and not _SQUARES_FIT[0] < largest < _SQUARES_FIT[1]
 
 
-def _summary(figures: list[float], whole: bool, edges: Array, counts: Array) -> Summary:
-    finite, mean, squares, abs_sum, low, high, *tallies = figures
+def _summary(statistics: list[float], integer: bool, edges: Array, counts: Array) -> Summary:
+    finite, mean, squares, abs_sum, low, high, *tallies = statistics
     zeros, nan, posinf, neginf = map(int, tallies)
     count = int(finite) + nan + posinf + neginf
     if not finite:
         return Summary(
-            count, nan, posinf, neginf, 0, None, None, None, None, counts[:1] * 0, _NO_BINS.edges, whole=whole
+            count, nan, posinf, neginf, 0, None, None, None, None, counts[:1] * 0, _NO_BINS.edges, integer=integer
         )
     mean, std = min(max(mean, low), high), math.sqrt(squares / finite) if low < high else 0.0
-    low, high = (int(low), int(high)) if whole else (low, high)
+    low, high = (int(low), int(high)) if integer else (low, high)
     norm = math.hypot(mean, std) * math.sqrt(finite)
     return Summary(
         count,
@@ -189,7 +192,7 @@ def _summary(figures: list[float], whole: bool, edges: Array, counts: Array) -> 
         edges,
         None if math.isnan(abs_sum) else abs_sum / finite,
         norm,
-        whole,
+        integer,
     )
 
 
@@ -199,8 +202,8 @@ def _of_patterns(table: Array, dtype: str, bins: int) -> Summary:
     with np.errstate(invalid="ignore"):
         values = patterns.astype(f"u{item_size(dtype)}").view(numpy_dtype(dtype)).astype(np.float64)
     weights = table[patterns]
-    figures = s.empty(1)[0].tolist()
-    figures[s.ZEROS :] = [
+    statistics = s.empty(1)[0].tolist()
+    statistics[s.ZEROS :] = [
         weights[hits].sum() for hits in (values == 0, np.isnan(values), values == np.inf, values == -np.inf)
     ]
     values, weights = values[np.isfinite(values)], weights[np.isfinite(values)]
@@ -208,10 +211,12 @@ def _of_patterns(table: Array, dtype: str, bins: int) -> Summary:
         finite = int(weights.sum())
         mean = math.fsum(values * weights) / finite
         spread, magnitude = float(np.sum((values - mean) ** 2 * weights)), float(np.sum(np.abs(values) * weights))
-        figures[: s.ZEROS] = finite, mean, spread, magnitude, float(values.min()), float(values.max())
-    plan = _plan(figures, bins, is_whole(dtype))
+        statistics[: s.ZEROS] = finite, mean, spread, magnitude, float(values.min()), float(values.max())
+    plan = _plan(statistics, bins, is_integer(dtype))
     slots = np.minimum(np.searchsorted(plan.edges, values, side="right") - 1, plan.bins - 1)
-    summary = _summary(figures, is_whole(dtype), plan.edges, np.bincount(slots, weights, plan.bins).astype(np.int64))
+    summary = _summary(
+        statistics, is_integer(dtype), plan.edges, np.bincount(slots, weights, plan.bins).astype(np.int64)
+    )
     keys, groups = np.unique((values.view(np.uint64) >> s.SKETCH_SHIFT).astype(np.uint16), return_inverse=True)
     return replace(summary, sketch_keys=keys, sketch_counts=np.bincount(groups, weights).astype(np.int64))
 
@@ -221,9 +226,9 @@ def _rescaled(values: passes.Passes, rough: list[float], bins: int) -> Summary:
     largest = max(-rough[s.MIN], rough[s.MAX])
     exponent = math.frexp(largest)[1]
     values.convert = lambda piece: np.ldexp(passes.as_float(piece), -exponent)
-    figures = values.scan()[0][0].tolist()
-    plan = binning.plan(figures[s.MIN], figures[s.MAX], bins, resolution=math.ldexp(math.ulp(largest), -exponent))
-    scaled = _summary(figures, False, plan.edges, values.count_bins(np.array([plan], float), bins)[0])
+    statistics = values.scan()[0][0].tolist()
+    plan = binning.plan(statistics[s.MIN], statistics[s.MAX], bins, resolution=math.ldexp(math.ulp(largest), -exponent))
+    scaled = _summary(statistics, False, plan.edges, values.count_bins(np.array([plan], float), bins)[0])
 
     def restored(value: Any) -> Any:
         with np.errstate(over="ignore"):
@@ -242,12 +247,12 @@ def _of_huge_integers(values: passes.Passes, rough: list[float], bins: int) -> S
     extremes = values.each(lambda _, piece: (int(piece.min()), int(piece.max())))
     low, high = min(low for low, _ in extremes), max(high for _, high in extremes)
     values.convert = lambda piece: (piece.view(np.uint64) - np.uint64(low % 2**64)).astype(np.float64)
-    figures = values.scan()[0][0].tolist()
+    statistics = values.scan()[0][0].tolist()
     plan = binning.plan(0, float(high - low), bins, resolution=math.ulp(max(-low, high)))
-    shifted = _summary(figures, True, plan.edges, values.count_bins(np.array([plan], float), bins)[0])
+    shifted = _summary(statistics, True, plan.edges, values.count_bins(np.array([plan], float), bins)[0])
     edges = shifted.edges + float(low)
     edges[-1] = max(edges[-1], float(high), np.nextafter(edges[-2], np.inf))
-    mean, finite = low + figures[s.MEAN], figures[s.FINITE]
+    mean, finite = low + statistics[s.MEAN], statistics[s.FINITE]
     norm = math.hypot(mean, shifted.std or 0) * math.sqrt(finite)
     return replace(
         shifted,

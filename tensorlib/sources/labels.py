@@ -9,11 +9,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorlib.model import SourceError
-from tensorlib.run import Run
-from tensorlib.sources import limits
-from tensorlib.sources.blobs import LocalBlob
-from tensorlib.tensors import Tensor
+from tensorlib.core.errors import SourceError
+from tensorlib.core.run import Run
+from tensorlib.core.tensor import Tensor
+from tensorlib.sources.io import limits
+from tensorlib.sources.io.blobs import LocalBlob
 
 MOST_BYTES = limits.HEADER_BYTES
 _FILE = re.compile(r"(vocab|token|metadata|labels?|class|words|dict)[^/]*\.(txt|tsv|json)$|\.vocab$", re.IGNORECASE)

@@ -8,10 +8,10 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import streamlit as st
 
-from tensorlib import jobs
-from tensorlib.model import Data, Progress
-from tensorlib.run import Run
-from tensorlib.tensors import Tensor
+from tensorlib.core.data import Data, Progress
+from tensorlib.core.run import Run
+from tensorlib.core.tensor import Tensor
+from tensorlib.hosting import jobs
 
 Result = TypeVar("Result")
 
@@ -32,9 +32,10 @@ def _remembered(key: str, _found: list[Any]) -> Any:
 
 def _address(value: Any) -> object:
     if isinstance(value, Tensor):
-        return value.ref, value.role, value.chosen_layout
+        # Guesses about a tensor rest on its neighbours too.
+        return value.ref, value.role, value.corrections, len(value.frame.entries)
     if isinstance(value, Run):
-        return value.version
+        return value.version, value.corrections
     if isinstance(value, np.ndarray | Data):
         raise TypeError("Values can't be a cache key: pass the Tensor.")
     if isinstance(value, list | tuple):
@@ -46,13 +47,13 @@ def _address(value: Any) -> object:
     return f"{value.__module__}.{value.__qualname__}" if callable(value) else value
 
 
-def _key(compute: Callable[..., Any], args: tuple[Any, ...]) -> str:
+def key_of(compute: Callable[..., Any], args: tuple[Any, ...]) -> str:
     return hashlib.blake2b(repr(_address([compute, *args])).encode(), digest_size=16).hexdigest()
 
 
 def peek(compute: Callable[..., Result], *args: Any) -> Result | None:
     try:
-        return cast(Result, _remembered(_key(compute, args), []))
+        return cast(Result, _remembered(key_of(compute, args), []))
     except _NotThereError:
         return None
 
@@ -61,7 +62,7 @@ def get(
     compute: Callable[..., Result], *args: Any, doing: str = "Reading", stage: tuple[float, float] = (0, 1)
 ) -> Result:
     """`compute(*args)`, for a function that depends on its arguments alone. `stage` is its part of a longer bar."""
-    key = _key(compute, args)
+    key = key_of(compute, args)
     try:
         return cast(Result, _remembered(key, []))
     except _NotThereError:

@@ -1,136 +1,120 @@
-"""Controls whose values live in the URL, so that any link opens cold on the same picture."""
+"""The view's parameters. They mirror the URL, and only a user's action changes them."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import cast
 
 import streamlit as st
 
-from tensorlib.ui.text import code
+from tensorlib.ui import server
 
-Option = TypeVar("Option")
+Params = dict[str, str]
 
-SHARED = ("run", "tensor", "step", "match", "mode", "worker", "roles", "layouts")  # These follow from page to page.
+# These follow from page to page.
+SHARED = ("run", "tensor", "step", "match", "mode", "worker", "roles", "kinds", "layouts", "thresholds", "mute")
+# These mean something only for the tensor that they were chosen for.
+_ABOUT_ONE_TENSOR = re.compile(r"range|channel|axis|lead|channels_page|input_channel|as_colour|at[0-9]+|row|vocabulary")
+_TRAIL_LENGTH = 50
+
+
+@dataclass
+class _State:
+    page: str = ""
+    params: Params = field(default_factory=dict)
+    by_page: dict[str, Params] = field(default_factory=dict)
+    # What the browser's URL may still say: the last that it gave us, and all that we have written since.
+    trail: list[Params] = field(default_factory=list)
+    pins: Params = field(default_factory=dict)
+    tensor_shown: str | None = None
+    playing: bool = False
+
+
+def _state() -> _State:
+    return cast(_State, st.session_state.setdefault("params", _State()))
 
 
 def enter(page: str) -> None:
-    """Settle the parameters for this run of the script."""
-    state = st.session_state
-    before: dict[str, str] = state.get("params", {})
-    by_page = state.setdefault("params_by_page", {})
+    """Settle the parameters for this run of the script.
+
+    A slow browser sends a URL that is older than our last change, so the URL counts only when the user has navigated.
+    """
+    state = _state()
     url = {key: value for key, value in st.query_params.to_dict().items() if key != "token"}
-    came_from = state.get("page", page)
-    by_page[came_from] = before
-    # After a change of ours the browser's URL may lag; otherwise it rules, which makes the back button work.
-    current = before if state.pop("params_changed", False) and came_from == page else url
-    if came_from != page and not url:
-        own = by_page.get(page, {}) if by_page.get(page, {}).get("run") == before.get("run") else {}
-        current = {key: value for key, value in own.items() if key not in SHARED} | shared(before)
-    state["page"], state["params"] = page, current
-    if current != st.query_params.to_dict():
-        st.query_params.from_dict(current)
+    went_back = server.is_history_navigation()
+    if went_back or page != state.page or url not in state.trail:
+        state.by_page[state.page] = state.params
+        # The navigation bar's links have no parameters.
+        state.params = url if url or went_back else _carried_to(page)
+        state.page, state.trail, state.playing = page, [url], False
+    state.pins, state.tensor_shown = {}, None
+    if state.params != st.query_params.to_dict():
+        state.trail = [*state.trail[-_TRAIL_LENGTH:], state.params]
+        st.query_params.from_dict(state.params)
 
 
-def everything() -> dict[str, str]:
-    return dict(st.session_state["params"])
+def _carried_to(page: str) -> Params:
+    now, last_time = everything(), _state().by_page.get(page, {})
+    own = {key: value for key, value in last_time.items() if key not in SHARED}
+    if last_time.get("run") != now.get("run"):
+        own = {}
+    elif last_time.get("tensor") != now.get("tensor"):
+        own = _about_no_tensor(own)
+    return shared() | own
 
 
-def shared(of: dict[str, str] | None = None) -> dict[str, str]:
-    return {key: value for key, value in (everything() if of is None else of).items() if key in SHARED}
+def _about_no_tensor(params: Params) -> Params:
+    return {key: value for key, value in params.items() if not _ABOUT_ONE_TENSOR.fullmatch(key)}
+
+
+def page() -> str:
+    return _state().page
+
+
+def everything() -> Params:
+    return dict(_state().params)
+
+
+def shared() -> Params:
+    return {key: value for key, value in everything().items() if key in SHARED}
+
+
+def is_written() -> bool:
+    return _state().params in _state().trail[-1:]
+
+
+def pin(key: str, default: object) -> None:
+    """Note a default that could come out differently later or for someone else.
+
+    It joins the parameters with the user's next action, and is part of a copied link.
+    """
+    _state().pins[key] = str(default)
+
+
+def pinned() -> Params:
+    return _state().pins | everything()
+
+
+def show_tensor(name: str) -> None:
+    """Note which tensor the page shows, which may not be the one asked for if that is filtered out or doesn't suit."""
+    _state().tensor_shown = name
+
+
+def _is_about_another_tensor() -> bool:
+    state = _state()
+    return state.tensor_shown is not None and state.params.get("tensor", state.tensor_shown) != state.tensor_shown
 
 
 def get(key: str, default: str = "") -> str:
-    return str(st.session_state["params"].get(key, default))
+    if _ABOUT_ONE_TENSOR.fullmatch(key) and _is_about_another_tensor():
+        return default
+    return _state().params.get(key, default)
 
 
 def index(key: str, count: int) -> int | None:
     text = get(key)
     return int(text) if text.isdecimal() and len(text) < 19 and int(text) < count else None
-
-
-def put(**values: object) -> None:
-    """For callbacks. None takes a parameter out."""
-    merged = {**everything(), **values}
-    st.session_state["params"] = {key: str(value) for key, value in merged.items() if value not in (None, "")}
-    st.session_state["params_changed"] = True
-
-
-def start_over(**values: object) -> None:
-    st.session_state["params"] = {}
-    put(**values)
-
-
-def _bound(
-    key: str, value: object, clears: Sequence[str] = (), encode: Callable[[Any], object] = str
-) -> dict[str, Any]:
-    widget = f"{'' if key in SHARED else st.session_state['page']}_{key}"
-    if widget not in st.session_state or st.session_state[widget] != value:
-        st.session_state[widget] = value
-
-    def changed() -> None:
-        chosen = st.session_state[widget]
-        put(**{**dict.fromkeys(clears), key: None if chosen is None else encode(chosen)})
-
-    return {"key": widget, "on_change": changed}
-
-
-def chosen(key: str, options: Sequence[Option], default: Option | None = None, gone: str = "") -> Option:
-    """With `gone`, which says what the options are, a value that isn't among them gets a warning."""
-    wanted = get(key)
-    fallback = options[0] if default is None else default
-    found = next((option for option in options if str(option) == wanted), None) if wanted else fallback
-    if found is None and gone:
-        notice = f"There is no {gone} {code(wanted)} here, so {code(str(fallback))} is shown instead."
-        st.session_state["notices"].warning(notice, icon=":material/link_off:")
-    return fallback if found is None else found
-
-
-def select(
-    label: str,
-    key: str,
-    options: Sequence[Option],
-    default: Option | None = None,
-    *,
-    gone: str = "",
-    clears: Sequence[str] = (),
-    **how: Any,
-) -> Option:
-    value = chosen(key, options, default, gone)
-    st.selectbox(label, options, **_bound(key, value, clears), **how)
-    return value
-
-
-def segments(
-    label: str, key: str, options: Sequence[str], default: str | None = None, *, clears: Sequence[str] = (), **how: Any
-) -> str:
-    value = chosen(key, options, default)
-    st.segmented_control(label, options, required=True, **_bound(key, value, clears), **how)
-    return value
-
-
-def slider(label: str, key: str, options: Sequence[Option], default: Option, *, gone: str = "", **how: Any) -> Option:
-    value = chosen(key, options, default, gone)
-    if len(options) > 1:
-        st.select_slider(label, options, **_bound(key, value), **how)
-    return value
-
-
-def toggle(label: str, key: str, default: bool = False, *, clears: Sequence[str] = (), **how: Any) -> bool:
-    value = get(key, str(int(default))) == "1"
-    st.toggle(label, **_bound(key, value, clears, int), **how)
-    return value
-
-
-def text(label: str, key: str, *, clears: Sequence[str] = (), **how: Any) -> str:
-    st.text_input(label, **_bound(key, get(key), clears), **how)
-    return get(key)
-
-
-def whole(label: str, key: str, low: int, high: int, default: int, **how: Any) -> int:
-    value = index(key, high + 1)
-    value = default if value is None or value < low else value
-    st.number_input(label, low, high, step=1, **_bound(key, value), **how)
-    return value
 
 
 def numbers(key: str) -> tuple[float, ...]:
@@ -142,30 +126,29 @@ def numbers(key: str) -> tuple[float, ...]:
     return values if all(map(math.isfinite, values)) else ()
 
 
-def typed_numbers(label: str, key: str, **how: Any) -> tuple[float, ...]:
-    if text(label, key, **how) and not numbers(key):
-        st.caption(":red[That isn't a number, so it is ignored.]")
-    return numbers(key)
+def put(**values: object) -> None:
+    """For callbacks. None takes a parameter out."""
+    state, kept = _state(), pinned()
+    if any(_ABOUT_ONE_TENSOR.fullmatch(key) and value is not None for key, value in values.items()):
+        values = {"tensor": state.tensor_shown or kept.get("tensor"), **values}
+    before = kept.get("tensor") or state.tensor_shown
+    if values.get("tensor", before) != before:
+        kept = _about_no_tensor(kept)
+    state.params = as_params({**kept, **values})
 
 
-def several(label: str, key: str, options: Sequence[str], default: Sequence[str] = (), **how: Any) -> list[str]:
-    values = [value for value in get(key).split("\n") if value in options] if get(key) else list(default)
-    values = values[: how.get("max_selections")]
-    st.multiselect(label, options, **_bound(key, values, encode=lambda chosen: "\n".join(chosen) or "\n"), **how)
-    return values
+def start_over(**values: object) -> None:
+    _state().params, _state().pins = as_params(values), {}
 
 
-def page_of(key: str, total: int, each: int, things: str, first: int = 0) -> range:
-    """Which of so many things to show, with a control where they don't fit on one page."""
-    pages = [range(start, min(start + each, total)) for start in range(0, total, each)] or [range(0)]
-    if len(pages) == 1:
-        return pages[0]
-    at = select(
-        things.capitalize(),
-        key,
-        range(len(pages)),
-        first,
-        width=230,
-        format_func=lambda at: f"{pages[at].start + 1:,} to {pages[at].stop:,} of {total:,}",
-    )
-    return pages[at]
+def as_params(values: Mapping[str, object]) -> Params:
+    return {key: str(value) for key, value in values.items() if value not in (None, "")}
+
+
+def is_playing() -> bool:
+    return _state().playing
+
+
+def play(playing: bool) -> None:
+    """Playing ends when the user navigates."""
+    _state().playing = playing

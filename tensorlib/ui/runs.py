@@ -1,5 +1,7 @@
 """The runs that are open, kept up with their files."""
 
+import posixpath
+import re
 import threading
 import time
 from collections.abc import Sequence
@@ -8,9 +10,10 @@ from typing import cast
 import streamlit as st
 from streamlit.runtime.uploaded_file_manager import UploadedFile
 
-from tensorlib import sources
-from tensorlib.model import TensorlibError
-from tensorlib.run import Run
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.run import Run
+from tensorlib.sources import opening
+from tensorlib.sources.opening import DEMO_RUNS
 from tensorlib.ui import cached
 from tensorlib.ui.server import policy
 
@@ -31,11 +34,8 @@ class _Followed:
 
     def follow(self) -> None:
         """Look for changes: at once where that is quick, and otherwise aside, for at most a tenth of the time."""
-        if (
-            self.run
-            and time.monotonic() - self._checked > max(10 * self._cost, 0.25)
-            and self._lock.acquire(blocking=False)
-        ):
+        is_due = time.monotonic() - self._checked > max(10 * self._cost, 0.25)
+        if self.run and is_due and self._lock.acquire(blocking=False):
             if self._cost < _QUICK_SECONDS and not self.run.files.remote:
                 self._refresh(self.run)
             else:
@@ -86,11 +86,15 @@ def inside(location: str) -> list[str]:
 
 def uploaded(files: Sequence[UploadedFile]) -> Run:
     """Kept in the visitor's own state, and so private, and gone with them."""
+    if not files:
+        raise TensorlibError(
+            "This link is to dropped files, which only their own visitor sees. Drop them again, or choose a run."
+        )
     ids = [file.file_id for file in files]
     if st.session_state.get("upload_ids") != ids:
         contents = {path: (file.file_id, file.getvalue()) for path, file in upload_paths(files).items()}
         title = files[0].name if len(files) == 1 else f"{len(files):,} dropped files"
-        st.session_state["upload_run"] = sources.open_uploads(title, contents)
+        st.session_state["upload_run"] = opening.open_uploads(title, contents)
         st.session_state["upload_ids"] = ids
     return cast(Run, st.session_state["upload_run"])
 
@@ -109,3 +113,18 @@ def upload_paths(files: Sequence[UploadedFile]) -> dict[str, UploadedFile]:
     for at, (name, file) in enumerate(zip(names, files, strict=True)):
         paths[f"copy_{at}/{name}" if name in paths else name] = file
     return paths
+
+
+def titles_of(locations: list[str]) -> dict[str, str]:
+    """The shortest ends of the paths that tell them apart."""
+    named = {UPLOAD: "Dropped files", **{demo: f"Demo: {demo.partition(':')[2]}" for demo in DEMO_RUNS}}
+    # Hugging Face's cache names a model's folder by a hash.
+    cached_models = {path: re.search(r"models--([^/]+)/snapshots/[0-9a-f]+/?$", path) for path in locations}
+    named |= {path: found[1].replace("--", "/") for path, found in cached_models.items() if found}
+    for depth in range(1, 6):
+        titles = {
+            path: named.get(path) or posixpath.join(*path.rstrip("/").split("/")[-depth:]) or path for path in locations
+        }
+        if len(set(titles.values())) == len(titles):
+            return titles
+    return {path: path for path in locations}

@@ -1,8 +1,10 @@
 """Ties the hosting rules to Streamlit's server."""
 
 import asyncio
+import importlib
 import os
 import sys
+import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,6 +14,7 @@ from typing import Any
 import streamlit as st
 from starlette.middleware import Middleware
 from streamlit import runtime
+from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from tensorlib.hosting.guard import Guard
 from tensorlib.hosting.policy import Policy
@@ -33,9 +36,17 @@ def middleware() -> list[Middleware]:
 async def lifespan(app: object) -> AsyncIterator[None]:
     kernels.wait = False
     print(f"\n  Tensorloupe is at {policy().link(st.get_option('server.port'), _base_path())}\n", flush=True)
+    # Altair is imported while the browser is still loading the page, rather than when the first chart is due.
+    threading.Thread(target=importlib.import_module, args=["tensorlib.figures.render.charts"], daemon=True).start()
     sweeper = asyncio.create_task(_free_departed())
     yield
     sweeper.cancel()
+
+
+def is_history_navigation() -> bool:
+    """Whether this run of the script comes from the browser's Back or Forward. Streamlit has no public way to ask."""
+    context = get_script_run_ctx()
+    return context is not None and context.is_history_navigation
 
 
 def _base_path() -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.app import chromium, new_page
+from tests.support.app import app, chromium, new_page
 
 
 @pytest.fixture(scope="module")
@@ -14,3 +14,9 @@ def page(browser):
     opened = new_page(browser)
     yield opened
     opened.context.close()
+
+
+@pytest.fixture(scope="module")
+def url():
+    with app() as server:
+        yield server.url

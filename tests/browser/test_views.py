@@ -1,11 +1,10 @@
 import sys
-from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.app import app, new_page, running, settle, visit
+from tests.support.app import go_to, main_of, new_page, parameters, running, settle, visit
 from tests.support.files import save_all
 from tests.support.hard import HARD_NAMES
 
@@ -14,30 +13,11 @@ SHOWS = {
     "weight-health": "Dead channels",
     "": "Findings in",
     "histograms": "Approximate quantiles",
-    "activations": "drawn as batch, channel, rows, columns",
+    "activations": "axes: batch, channel, height, width",
     "predictions": "Accuracy",
     "embeddings": "of the variance",
     "compare": "They first part",
 }
-
-
-@pytest.fixture(scope="module")
-def url():
-    with app() as server:
-        yield server.url
-
-
-def parameters(page):
-    return {key: values[0] for key, values in parse_qs(urlsplit(page.url).query).items()}
-
-
-def main(page):
-    return page.get_by_test_id("stMain")
-
-
-def go_to(page, title):
-    page.get_by_test_id("stTopNavLink").filter(has_text=title).last.click()
-    return settle(page)
 
 
 def drop(page, path, uploader=0):
@@ -49,29 +29,29 @@ def drop(page, path, uploader=0):
 @pytest.mark.parametrize("name", SHOWS)  # A deep link first, while the server is cold.
 def test_every_page_opens_cold(name, page, url, smdebug_trial):
     for query in "", f"?run={smdebug_trial}":
-        expect(main(visit(page, f"{url}/{name}{query}"))).to_contain_text(SHOWS[name])
+        expect(main_of(visit(page, f"{url}/{name}{query}"))).to_contain_text(SHOWS[name])
         expect(page.get_by_test_id("stSidebar")).to_contain_text("Step")
 
 
 def test_a_dropped_file_is_shown_at_once_and_on_every_page(page, url, tmp_path):
     save_all(tmp_path, {"mine": np.arange(12.0).reshape(3, 4)})
     drop(visit(page, f"{url}/histograms?step=200&tensor=loss"), tmp_path / "mine.npy")
-    expect(main(page)).to_contain_text("12 values · min 0 · max 11")
-    shows = {"Overview": "mine.npy", "Activations": "drawn as rows, columns", "Weight health": "Dead channels"}
+    expect(main_of(page)).to_contain_text("12 values · min 0 · max 11")
+    shows = {"Overview": "mine.npy", "Activations": "axes: height, width (guessed)", "Weight health": "Dead channels"}
     for title, text in (
         shows | {"Predictions": "looks like a prediction", "Embeddings": "3×4", "Compare": "Choose a second"}
     ).items():
-        expect(main(go_to(page, title))).to_contain_text(text)
+        expect(main_of(go_to(page, title))).to_contain_text(text)
 
     stranger = visit(new_page(page.context.browser), page.url)
-    expect(main(stranger)).to_contain_text("only their own visitor sees")
+    expect(main_of(stranger)).to_contain_text("only their own visitor sees")
     stranger.context.close()
 
 
 def test_a_dropped_folder_has_steps(page, url, tmp_path):
     save_all(tmp_path / "dump", {"step_1/w": [1, 2], "step_7/w": [3, 4]})
     visit(page, f"{url}/histograms").get_by_text("Drop a folder").click()
-    expect(main(drop(page, tmp_path / "dump", 1))).to_contain_text("min 3 · max 4")
+    expect(main_of(drop(page, tmp_path / "dump", 1))).to_contain_text("min 3 · max 4")
 
 
 def test_choices_survive_pages_and_a_copied_link(page, url, browser):
@@ -86,14 +66,14 @@ def test_choices_survive_pages_and_a_copied_link(page, url, browser):
     page.locator(".figure canvas").first.click(position={"x": 130, "y": 60})
     settle(page).get_by_role("button", name="Copy link").click()
     other = visit(new_page(browser), page.get_by_test_id("stPopoverBody").locator("code").inner_text())
-    expect(main(other)).to_contain_text("Channel 1")
-    assert main(other).inner_text() == main(page).inner_text()
+    expect(main_of(other)).to_contain_text("Channel 1")
+    assert main_of(other).inner_text() == main_of(page).inner_text()
     other.context.close()
 
 
 def test_a_finding_leads_to_its_proof(page, url):
     visit(page, url).get_by_role("link", name="Show").first.click()
-    expect(main(settle(page))).to_contain_text("NaN")
+    expect(main_of(settle(page))).to_contain_text("NaN")
     assert parameters(page).items() >= {"tensor": "activations/compress", "step": "1290"}.items()
 
 
@@ -106,7 +86,7 @@ def test_a_row_and_a_map_cell_lead_to_their_views(page, url):
     table.scroll_into_view_if_needed()
     table.click(position={"x": 16, "y": 52})
     settle(page).get_by_role("link", name="Grid").click()
-    expect(main(settle(page))).to_contain_text("drawn as channel, colour, rows, columns")
+    expect(main_of(settle(page))).to_contain_text("axes: output, input, height, width (stated by the file)")
 
 
 def test_hover_reads_a_value_without_a_round_trip(page, url, tmp_path):
@@ -118,9 +98,21 @@ def test_hover_reads_a_value_without_a_round_trip(page, url, tmp_path):
     page.locator(".figure canvas").hover(position={"x": 2 + 56 * 2.5, "y": 28 + 56 * 1.5})
     expect(page.locator(".tip")).to_have_text("[1, 2] 1.5")
     assert len(sent) == before > 0
+
+
+def test_a_figure_is_saved_under_its_tensor_and_step_and_joins_the_report(page, url):
+    visit(page, f"{url}/histograms?tensor=stem.conv.weight&step=200").locator(".st-key-save_histogram button").click()
+    for name, suffix, start in ("Picture", "png", b"\x89PNG"), ("Rows", "csv", b"tensor,step,from,to,count"):
+        with page.expect_download() as download:
+            page.get_by_role("button", name=name).click()
+        assert download.value.suggested_filename == f"stem.conv.weight.step_200.histogram.{suffix}"
+        assert download.value.path().read_bytes().startswith(start)
+
+    page.get_by_role("button", name="Add to the report").click()
+    settle(page).keyboard.press("Escape")
     with page.expect_download() as download:
-        page.get_by_role("button", name="Save PNG").click()
-    assert download.value.path().read_bytes()[1:4] == b"PNG"
+        go_to(page, "Overview").get_by_role("button", name="Report, with 1 figure").click()
+    assert 'Chosen figures</h2><figure><img alt="stem.conv.weight, step 200' in download.value.path().read_text()
 
 
 def test_brushing_bins_again(page, url):
@@ -129,7 +121,7 @@ def test_brushing_bins_again(page, url):
     page.mouse.down()
     page.mouse.move(box["x"] + 600, box["y"] + 100, steps=5)
     page.mouse.up()
-    expect(main(page)).to_contain_text("values outside this range")
+    expect(main_of(page)).to_contain_text("values outside this range")
     settle(page).get_by_role("button", name="Reset the range").click()
     assert "range" not in parameters(settle(page))
 
@@ -137,7 +129,7 @@ def test_brushing_bins_again(page, url):
 def test_a_confusion_cell_leads_to_its_samples(page, url):
     before = visit(page, f"{url}/predictions").locator(".st-key-samples .card").count()
     page.locator(".st-key-confusion canvas").click(position={"x": 110, "y": 44})
-    expect(main(page)).to_contain_text("of one cell")
+    expect(main_of(page)).to_contain_text("of one cell")
     assert 0 < settle(page).locator(".st-key-samples .card").count() < before
 
 
@@ -151,7 +143,7 @@ def test_a_typed_path_shows_the_layer_that_quantisation_hurt_most(page, url, tmp
     page.keyboard.press("Control+A")
     page.keyboard.type(str(tmp_path / "rounded.npz"))
     page.keyboard.press("Enter")
-    expect(main(page)).to_contain_text("b.weight is furthest off")
+    expect(main_of(page)).to_contain_text("b.weight is furthest off")
 
 
 def test_playing_runs_through_the_steps(page, url):
@@ -167,7 +159,7 @@ def test_names_stay_text(page, url, tmp_path):
     for name in "a_b_*c*", ":red[x]", "<b>", "`$x$`":
         page.locator(".card", has_text=name).click()
         expect(page.get_by_test_id("stCaptionContainer").locator("code").first).to_have_text(name)
-    expect(main(go_to(page, "Overview"))).to_contain_text("NaN appears in ../x")
+    expect(main_of(go_to(page, "Overview"))).to_contain_text("NaN appears in ../x")
 
 
 def test_the_report_opens_without_a_network(page, url, tmp_path):
@@ -194,11 +186,11 @@ with tensorlib.Recorder(folder / "run", model, every=1) as recorder:
             time.sleep(0.1)
         time.sleep(0.2)
 """
-    expect(main(visit(page, f"{url}/histograms?run={tmp_path}/run&tensor=input"))).to_contain_text("does not exist")
+    expect(main_of(visit(page, f"{url}/histograms?run={tmp_path}/run&tensor=input"))).to_contain_text("does not exist")
     with running([sys.executable, "-c", script, tmp_path]) as training:
-        expect(main(page)).to_contain_text("8 values · min 0 · max 0")
+        expect(main_of(page)).to_contain_text("8 values · min 0 · max 0")
         (tmp_path / "go").touch()
-        expect(main(page)).to_contain_text("8 values · min 1 · max 1")
+        expect(main_of(page)).to_contain_text("8 values · min 1 · max 1")
         assert training.poll() is None
     assert parameters(page)["tensor"] == "input"
 
@@ -207,8 +199,8 @@ def test_a_half_written_file_is_waited_for(page, url, tmp_path):
     late = save_all(tmp_path, {"step_1/w": np.zeros(99), "step_2/w": np.ones(99)}) / "step_2/w.npy"
     whole = late.read_bytes()
     late.write_bytes(whole[:200])
-    expect(main(visit(page, f"{url}/histograms?run={tmp_path}"))).to_contain_text("still being written")
-    expect(main(page)).not_to_contain_text("Could not be read")
+    expect(main_of(visit(page, f"{url}/histograms?run={tmp_path}"))).to_contain_text("still being written")
+    expect(main_of(page)).not_to_contain_text("Could not be read")
     late.write_bytes(whole)
-    expect(main(page)).to_contain_text("min 1 · max 1")
-    expect(main(page)).not_to_contain_text("still being written")
+    expect(main_of(page)).to_contain_text("min 1 · max 1")
+    expect(main_of(page)).not_to_contain_text("still being written")

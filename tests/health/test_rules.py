@@ -4,9 +4,12 @@ import torch
 
 import tensorlib
 from benchmarks.faults import FAULTS, HEALTHY
-from tensorlib.health import measures
-from tensorlib.health.evidence import RULES
-from tensorlib.health.ranking import EFFECTS
+from tensorlib.analysis.weights import measures
+from tensorlib.core.selection import Selection
+from tensorlib.figures import of_findings
+from tensorlib.figures.render import pictures
+from tensorlib.health.rulebook import RULES
+from tensorlib.semantics.axes import channel_axis
 from tests.support.files import save_all
 
 rng = np.random.default_rng(0)
@@ -22,8 +25,16 @@ def brief(findings):
     return [(finding.rule, finding.severity, finding.name, finding.step) for finding in findings]
 
 
-def test_every_rule_is_ranked_and_proved():
-    assert RULES.keys() == EFFECTS.keys() == FAULTS.keys()
+def test_every_rule_has_a_planted_fault_and_explains_only_real_rules():
+    assert RULES.keys() == FAULTS.keys()
+    assert {other for one in RULES.values() for other in (*one.explains, *one.explained_in_layer_by)} <= RULES.keys()
+
+
+def test_no_rule_depends_on_another_having_run():
+    run = tensorlib.open("demo:faulty")
+    together = brief(tensorlib.check(run))
+    alone = [finding for one in RULES for finding in brief(tensorlib.check(run, mute=RULES.keys() - {one}))]
+    assert sorted(alone) == sorted(together)
 
 
 @pytest.mark.parametrize("rule", FAULTS)
@@ -31,10 +42,13 @@ def test_a_planted_fault_is_found_and_ranked_first(rule, tmp_path):
     torch.set_num_threads(1)
     findings = FAULTS[rule][1].run(tmp_path)
     assert findings[0].rule == rule
+    proof = of_findings.proving(Selection(tensorlib.open(tmp_path)), findings[0])
+    assert (proof.title.subject, pictures.png_of(proof)[1:4]) == (findings[0].name, b"PNG")
     assert all(finding.cause is None or findings[finding.cause].cause is None for finding in findings)
 
 
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.slow
 def test_a_healthy_run_gets_no_alarm(name, tmp_path):
     torch.set_num_threads(1)
     assert [finding.message for finding in HEALTHY[name].run(tmp_path) if finding.severity != "note"] == []
@@ -49,7 +63,7 @@ def test_resnet18s_dead_channels(resnet18):
         "conv1.weight": [11, 39, 47, 52, 60],
         "layer1.0.conv1.weight": [46, 52, 59],
     }
-    assert all("Batch norm agrees." in finding.message for finding in dead)
+    assert all("ScoredBatch norm agrees." in finding.message for finding in dead)
     assert {finding.severity for finding in findings} == {"note"}
     assert measures.spectrum(run.tensor("fc.weight"), 0).stable_rank == pytest.approx(8.75, abs=0.005)
 
@@ -128,7 +142,7 @@ def test_quantisation_noise_and_rank_agree_with_torch():
     copies = [by_rows(weight.reshape(1, -1), 127), by_rows(weight, 127), by_rows(weight.reshape(-1, 32), 7)]
     copies += [weight.half(), weight.bfloat16(), (weight * 448 / peak).to(torch.float8_e4m3fn).float() * peak / 448]
     expected = [20 * (weight.norm() / (weight - copy.reshape(300, 256)).norm()).log10().item() for copy in copies]
-    assert measures.fitness(tensor, tensor.channel_axis).snr_db == pytest.approx(expected, abs=0.01)
+    assert measures.fitness(tensor, channel_axis(tensor)).snr_db == pytest.approx(expected, abs=0.01)
 
     singular = torch.linalg.svdvals(weight.double())
     np.testing.assert_allclose(measures.spectrum(tensor, 1).singular_values, singular, rtol=1e-6)

@@ -17,7 +17,7 @@ from torch import nn
 import tensorlib
 from tensorlib import Recorder, TensorlibError
 from tensorlib.recorder import watch
-from tensorlib.reduce import stored
+from tensorlib.reduce import reductions
 from tests.support.app import running, until
 from tests.support.files import FIXTURES
 
@@ -162,7 +162,7 @@ def test_choosing_what_is_kept(tmp_path):
     run = tensorlib.open(tmp_path)
 
     assert run.names() == ["0.weight", "5.weight", "loss", "gradients/0.weight", "gradients/5.weight"]
-    summary = stored.summary(run.tensor("gradients/5.weight"))
+    summary = reductions.summary(run.tensor("gradients/5.weight"))
     assert (summary.max, summary.counts.sum()) == (model[5].weight.grad.max(), 16)
     with pytest.raises(TensorlibError, match="only a summary"):
         run.read("gradients/5.weight")
@@ -206,6 +206,7 @@ def test_a_full_disk_warns_once(tmp_path, monkeypatch):
     assert list((tmp_path / "train").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_killed_job_leaves_only_whole_steps(tmp_path):
     script = """
 import sys, torch, tensorlib
@@ -223,6 +224,7 @@ for _ in range(500):
     assert all(run.read("gradients/bias", step)[0] == step + 1 for step in run.steps())
 
 
+@pytest.mark.slow
 def test_each_rank_is_a_worker(tmp_path):
     script = """
 import sys, torch, tensorlib
@@ -261,7 +263,7 @@ def test_a_version_1_recording_opens_whole():
     assert run.read("0.weight").tolist() == [[1, 2], [3, -4]]
     assert run.read("activations/0").tolist() == [[3, -1]]
     assert run.read("samples/prediction").tolist() == [[3, 0]]
-    assert (run.read("loss", mode="eval"), stored.summary(run.tensor("gradients/0.weight")).max) == (1.5, 3)
+    assert (run.read("loss", mode="eval"), reductions.summary(run.tensor("gradients/0.weight")).max) == (1.5, 3)
     assert (run.settings["classes"], run.settings["std"], run.tensor("0.weight").entry.module) == (
         ["a", "b"],
         [2],

@@ -10,7 +10,7 @@ import tensorlib
 from tensorlib import summarize, summarize_channels
 from tensorlib.reduce import distribution, engine, passes, plain, summaries
 from tensorlib.reduce.distribution import Distribution
-from tensorlib.sources.arrays import Held
+from tensorlib.sources.io.arrays import Held
 
 FLOATS = [np.float16, np.float32, np.float64, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
 WHOLE = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64, np.bool_]

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import tensorlib
-from tensorlib import TensorlibError, sources
-from tensorlib.reduce import stored
+from tensorlib import TensorlibError
+from tensorlib.reduce import reductions
+from tensorlib.sources import opening
 from tests.support.files import ARRAYS, FIXTURES, WRITERS
 
 
@@ -35,7 +36,7 @@ def read_everything(path):
             with contextlib.suppress(TensorlibError):
                 if tensor.has_values and tensor.data.size < 10**6:
                     assert tensor.data.read().shape == tensor.shape
-                    stored.summary(tensor)
+                    reductions.summary(tensor)
         return run
 
 
@@ -59,7 +60,7 @@ def test_any_stretch_can_be_read(path):
 
 def test_dropped_files_read_the_same(path):
     dropped = {file.relative_to(path if path.is_dir() else path.parent).as_posix(): file for file in files_of(path)}
-    run = sources.open_uploads("dropped", {name: (name, file.read_bytes()) for name, file in dropped.items()})
+    run = opening.open_uploads("dropped", {name: (name, file.read_bytes()) for name, file in dropped.items()})
 
     assert run.names() == tensorlib.open(path).names()
     np.testing.assert_array_equal(run.read(named(run, "weight")), ARRAYS["weight"])
@@ -122,6 +123,7 @@ def test_damaged_tensorflow_files_give_values_or_our_error(fixture, tmp_path):
     assert damage(shutil.copytree(FIXTURES / "tensorflow" / fixture, tmp_path / "copy"), 100) > 0
 
 
+@pytest.mark.slow
 def test_viewing_imports_no_framework(tmp_path):
     script = (
         "import sys, tensorlib; tensorlib.check(tensorlib.open(sys.argv[1]));"

@@ -6,7 +6,9 @@ import torch
 from safetensors.numpy import save_file
 
 import tensorlib
-from tensorlib import TensorlibError, sources
+from tensorlib import TensorlibError
+from tensorlib.semantics.axes import channel_axis
+from tensorlib.sources import opening
 from tests.support.files import WRITERS, save_all
 
 LAYOUTS = [
@@ -124,8 +126,8 @@ def test_an_index_cannot_lead_outside(named, tmp_path):
 def test_a_folder_of_runs_offers_them(tmp_path):
     save_all(tmp_path / "runs", {"a/step_1/w": [1], "b/step_1/w": [2]})
     save_all(tmp_path / "one", {"attn/000100": [1], "mlp/000100": [2]})
-    assert sources.runs_in(str(tmp_path / "runs")) == [str(tmp_path / "runs" / name) for name in "ab"]
-    assert sources.runs_in(str(tmp_path / "one")) == []
+    assert opening.runs_in(str(tmp_path / "runs")) == [str(tmp_path / "runs" / name) for name in "ab"]
+    assert opening.runs_in(str(tmp_path / "one")) == []
 
 
 def test_a_mapping_opens():
@@ -170,4 +172,4 @@ def test_kernel_layouts_are_guessed():
     shapes = {"conv.weight": (8, 4, 3, 3), "conv/kernel": (3, 3, 4, 8), "dw/depthwise_kernel": (3, 3, 8, 1)}
     shapes |= {"c_fc.weight": (4, 8), "c_fc.bias": (8,), "c_proj.weight": (8, 8), "c_proj.bias": (8,)}
     run = tensorlib.open({name: np.zeros(shape) for name, shape in shapes.items()})
-    assert [run.tensor(name).channel_axis for name in shapes if "bias" not in name] == [0, 3, 2, 1, 1]
+    assert [channel_axis(run.tensor(name)) for name in shapes if "bias" not in name] == [0, 3, 2, 1, 1]

@@ -22,7 +22,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 import tensorlib
 from tensorlib import TensorlibError
-from tensorlib.reduce import stored
+from tensorlib.reduce import reductions
+from tensorlib.semantics.axes import channel_axis
 from tests.support.files import ARRAYS, FIXTURES
 
 TENSORFLOW = FIXTURES / "tensorflow"
@@ -104,7 +105,7 @@ def test_whole_modules(save, tmp_path):
 
     assert run.names() == list(model.state_dict())
     assert_array_equal(run.read("0.weight"), model[0].weight.detach())
-    assert run.tensor("0.weight").channel_axis == 1
+    assert channel_axis(run.tensor("0.weight")) == 1
 
 
 def test_safetensors_types_and_faults(tmp_path):
@@ -148,7 +149,7 @@ def test_onnx_external_data_and_layouts(tmp_path):
 
     run = tensorlib.open(tmp_path / "model.onnx")
     assert_array_equal(run.read("w"), weight)
-    assert (run.read("half").tolist(), run.info("w").role, run.tensor("w").channel_axis) == ([1.5, -2], "weight", 1)
+    assert (run.read("half").tolist(), run.info("w").role, channel_axis(run.tensor("w"))) == ([1.5, -2], "weight", 1)
 
     (tmp_path / "weights").unlink()
     run = tensorlib.open(tmp_path / "model.onnx")
@@ -166,7 +167,7 @@ def test_keras_weights_are_named_and_told_from_slots(source):
     ):
         (found,) = run.names(name)
         assert_array_equal(run.read(found), expected[f"net/{name}"])
-        assert (run.info(found).role, run.tensor(found).channel_axis) == (role, axis)
+        assert (run.info(found).role, channel_axis(run.tensor(found))) == (role, axis)
     assert sum(run.info(name).role == "optimizer state" for name in run.names()) >= 12
 
 
@@ -191,7 +192,7 @@ def test_tensorboard_logs_of_tensorflow():
     run = tensorlib.open(TENSORFLOW / "logs")
     assert (run.names(), run.steps(), run.read("loss", 1)) == (["loss", "weights", "picture"], [0, 1, 2], 0.5)
     assert_array_equal(run.read("picture", 2), np.arange(48).reshape(2, 2, 4, 3) + 2)
-    summary = stored.summary(run.tensor("weights", 1))
+    summary = reductions.summary(run.tensor("weights", 1))
     assert (summary.count, summary.min, summary.max, summary.counts.sum()) == (24, -4, 7.5, 24)
 
 
@@ -206,7 +207,7 @@ def test_tensorboard_logs_of_torch(tmp_path):
 
     assert (run.read("loss"), run.read("picture").shape, run.steps("words")) == (0.25, (2, 4, 3), [7])
     assert_array_equal(run.read("words"), BASE)
-    summary = stored.summary(run.tensor("weights"))
+    summary = reductions.summary(run.tensor("weights"))
     assert (summary.mean, summary.std) == pytest.approx((BASE.numpy().mean(), BASE.numpy().std()))
     with pytest.raises(TensorlibError, match="only a summary"):
         run.read("weights")

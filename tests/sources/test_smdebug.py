@@ -6,8 +6,9 @@ import pytest
 
 import tensorlib
 from tensorlib import TensorlibError
-from tensorlib.predictions import triplets
-from tensorlib.reduce import stored
+from tensorlib.reduce import reductions
+from tensorlib.semantics.network import layer_name
+from tensorlib.semantics.task import Triplet, triplets_among
 from tests.sources.test_contract import damage
 
 
@@ -34,10 +35,10 @@ def test_roles_layers_and_collections(trial):
     run = tensorlib.open(trial)
     roles = {"Net_input_0": "input", "relu_output_0": "activation", "gradient/Net_fc.weight": "gradient"}
     assert {name: run.info(name).role for name in roles} == roles
-    assert run.tensor("Net_conv.weight").layer == run.tensor("conv_output_0").layer == "conv"
+    assert layer_name(run.tensor("Net_conv.weight")) == layer_name(run.tensor("conv_output_0")) == "conv"
     assert "weights" in run.tensor("Net_fc.weight").entry.collections
-    expected = triplets.Triplet("classification", "CrossEntropyLoss_input_0", "CrossEntropyLoss_input_1", "Net_input_0")
-    assert triplets.guess(run, run.as_of(None))[0] == expected
+    expected = Triplet("classification", "CrossEntropyLoss_input_0", "CrossEntropyLoss_input_1", "Net_input_0")
+    assert triplets_among(run, run.as_of(None))[0] == expected
 
 
 def test_damage_costs_only_what_it_touches(trial):
@@ -67,7 +68,7 @@ def test_workers_reductions_and_shapes(trial):
     run = tensorlib.open(trial)
 
     assert (run.workers(), run.info("only_shape").shape) == (["worker_0", "worker_1"], (8, 3))
-    assert stored.summary(run.tensor("fc")).max == run.read(name, 0)
+    assert reductions.summary(run.tensor("fc")).max == run.read(name, 0)
     with pytest.raises(TensorlibError, match="only a summary"):
         run.read("fc")
 

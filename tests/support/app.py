@@ -10,6 +10,7 @@ import time
 import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 from playwright.sync_api import sync_playwright
 
@@ -101,4 +102,17 @@ def settle(page):
 
 def visit(page, url):
     page.goto(url)
+    return settle(page)
+
+
+def parameters(page):
+    return {key: values[0] for key, values in parse_qs(urlsplit(page.url).query).items()}
+
+
+def main_of(page):
+    return page.get_by_test_id("stMain")
+
+
+def go_to(page, title):
+    page.get_by_test_id("stTopNavLink").filter(has_text=title).last.click()
     return settle(page)

@@ -1,5 +1,1 @@
-"""The rules. Each is a function of the evidence; `@rule` registers it."""
-
-from tensorlib.health.rules import activations, gradients, loss, numbers, structure, weights
-
-__all__ = ["activations", "gradients", "loss", "numbers", "structure", "weights"]
+"""The rules. Any `Rule` declared in a module here is found and run."""

@@ -5,22 +5,30 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorlib.health.evidence import Evidence, found, lasting, rule, since
-from tensorlib.model import Finding, Summary
-from tensorlib.tensors import Tensor
-from tensorlib.text import number
+from tensorlib.core.selection import Threshold
+from tensorlib.core.summary import Summary
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import number
+from tensorlib.health import proofs
+from tensorlib.health.evidence import Evidence, lasting
+from tensorlib.health.finding import Finding
+from tensorlib.health.rule import BLOWN_UP, STARVED, RuleKind, found, rule, since
+
+VANISHING_GRADIENT = Threshold("vanishing_gradient", 1e-7)
+VANISHING_RATIO = Threshold("vanishing_ratio", 1e-4)
+EXPLODING_GROWTH = Threshold("exploding_growth", 1000)
 
 
-def _typical(figures: Summary) -> float:
+def _typical(summary: Summary) -> float:
     """The mean absolute value. Zeros are left out, since an embedding's gradient is mostly those."""
-    if figures.mean_abs is None:  # Only other reductions were saved. The root mean square is never less.
-        return math.hypot(figures.mean or 0, figures.std or 0)
-    touched = 1 - figures.zeros / figures.count if figures.count else 1
-    return figures.mean_abs / touched if touched else 0.0
+    if summary.mean_abs is None:  # Only other reductions were saved. The root mean square is never less.
+        return math.hypot(summary.mean or 0, summary.std or 0)
+    touched = 1 - summary.zeros / summary.count if summary.count else 1
+    return summary.mean_abs / touched if touched else 0.0
 
 
-def _is_measured(figures: Summary) -> bool:
-    return figures.mean_abs is not None or None not in (figures.mean, figures.std)
+def _is_measured(summary: Summary) -> bool:
+    return summary.mean_abs is not None or None not in (summary.mean, summary.std)
 
 
 def _has_converged(evidence: Evidence) -> bool:
@@ -34,8 +42,13 @@ def _has_converged(evidence: Evidence) -> bool:
 
 @rule(
     "vanishing-gradient",
-    "The layer hardly learns. Look for saturating activations or small weights after it; "
+    RuleKind.MECHANISM,
+    priority=80,
+    advice="The layer hardly learns. Look for saturating activations or small weights after it; "
     "add normalisation or residual connections.",
+    proof=proofs.by("over-steps", magnitudes=True),
+    thresholds=(VANISHING_GRADIENT, VANISHING_RATIO),
+    explains=STARVED,
 )
 def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
     limits = evidence.limits
@@ -49,7 +62,7 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
             largest[tensor.step] = max(largest.get(tensor.step, 0), _typical(evidence[tensor]))
 
     def limit(tensor: Tensor) -> float:
-        return max(limits.vanishing_gradient, limits.vanishing_ratio * largest[tensor.step])
+        return max(limits[VANISHING_GRADIENT], limits[VANISHING_RATIO] * largest[tensor.step])
 
     for series in gradients:
         stretch = lasting(series, lambda tensor: 0 < _typical(evidence[tensor]) < limit(tensor))
@@ -62,7 +75,17 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
             yield found("warning", stretch[0], message)
 
 
-@rule("exploding-gradient", "Lower the learning rate, clip the gradients, and look for an unbounded term in the loss.")
+@rule(
+    "exploding-gradient",
+    RuleKind.MECHANISM,
+    priority=30,
+    advice="Lower the learning rate, clip the gradients, and look for an unbounded term in the loss.",
+    proof=proofs.by("over-steps", magnitudes=True),
+    thresholds=(EXPLODING_GROWTH,),
+    explains=("non-finite", *BLOWN_UP),
+    # Batch norm divides a dead channel's gradient by the root of its tiny variance.
+    explained_in_layer_by=("dead-channels",),
+)
 def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
     measured = [series for series in evidence.weight_gradients if evidence[series[0]].norm is not None]
     gradients = evidence.needs(measured, "the gradients of weights", 2)
@@ -70,11 +93,11 @@ def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
     early = [next((norm for t in series[:2] if (norm := evidence[t].norm)), 0.0) for series in gradients]
     for series, level in zip(gradients, early, strict=True):
         # A gradient that only catches up with the other layers' is waking, not exploding.
-        limit = max(evidence.limits.exploding_growth * level, 10 * max(early))
+        limit = max(evidence.limits[EXPLODING_GROWTH] * level, 10 * max(early))
         if level and (first := next((t for t in series if (evidence[t].norm or 0) > limit), None)):
             norm = evidence[first].norm or 0
             message = (
                 f"The norm of {first.label} grows from {number(level, 2)} to {number(norm, 2)} by step {first.step:,}: "
-                f"{number(norm / level, 2)} times (limit {number(evidence.limits.exploding_growth)})."
+                f"{number(norm / level, 2)} times (limit {number(evidence.limits[EXPLODING_GROWTH])})."
             )
             yield found("warning", first, message)

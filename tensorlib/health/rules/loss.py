@@ -4,9 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorlib.health.evidence import Curve, Evidence, LacksData, found, rule
-from tensorlib.model import Finding
-from tensorlib.text import number
+from tensorlib.core.selection import Threshold
+from tensorlib.core.text import number
+from tensorlib.health import proofs
+from tensorlib.health.evidence import Curve, Evidence, LacksData
+from tensorlib.health.finding import Finding
+from tensorlib.health.rule import BLOWN_UP, RuleKind, found, rule
+
+DIVERGED_GROWTH = Threshold("diverged_growth", 10)
+STALLED_FALL = Threshold("stalled_fall", 0.05)
+OVERFIT_RISE = Threshold("overfit_rise", 0.2)
 
 
 def _curve(evidence: Evidence, steps: int, evaluation: bool = False) -> Curve:
@@ -16,10 +23,18 @@ def _curve(evidence: Evidence, steps: int, evaluation: bool = False) -> Curve:
     return curve
 
 
-@rule("loss-diverged", "The learning rate is probably too high. Lower it, or add warm-up and gradient clipping.")
+@rule(
+    "loss-diverged",
+    RuleKind.OUTCOME,
+    priority=20,
+    advice="The learning rate is probably too high. Lower it, or add warm-up and gradient clipping.",
+    proof=proofs.by("over-steps"),
+    thresholds=(DIVERGED_GROWTH,),
+    explains=("non-finite", *BLOWN_UP),
+)
 def loss_diverged(evidence: Evidence) -> Iterator[Finding]:
     curve = _curve(evidence, 2)
-    first, growth = float(curve.values[0]), evidence.limits.diverged_growth
+    first, growth = float(curve.values[0]), evidence.limits[DIVERGED_GROWTH]
     high = np.flatnonzero(curve.values >= growth * first)
     if first > 0 and high.size:
         tensor, back = curve.tensors[high[0]], bool(np.any(curve.values[high[0] :] <= 2 * first))
@@ -31,12 +46,17 @@ def loss_diverged(evidence: Evidence) -> Iterator[Finding]:
 
 
 @rule(
-    "loss-stalled", "Check that labels match inputs, that the optimizer steps, and that the learning rate isn't tiny."
+    "loss-stalled",
+    RuleKind.OUTCOME,
+    priority=120,
+    advice="Check that labels match inputs, that the optimizer steps, and that the learning rate isn't tiny.",
+    proof=proofs.by("over-steps"),
+    thresholds=(STALLED_FALL,),
 )
 def loss_stalled(evidence: Evidence) -> Iterator[Finding]:
     curve = _curve(evidence, 5)
     early, _, late = (float(np.median(part)) for part in np.array_split(curve.values, 3))
-    start, least_fall = max(early, float(curve.values[0])), evidence.limits.stalled_fall
+    start, least_fall = max(early, float(curve.values[0])), evidence.limits[STALLED_FALL]
     # The first value alone is noisy, so a fall from it has to be clear of the noise.
     noise = 2 * float(np.median(np.abs(np.diff(curve.values[1:]))))
     if early - late <= least_fall * abs(early) and start - late <= max(least_fall * abs(start), noise):
@@ -49,7 +69,14 @@ def loss_stalled(evidence: Evidence) -> Iterator[Finding]:
         yield found("warning", last, message)
 
 
-@rule("overfit", "The model is memorising. Stop earlier, or add data, augmentation or regularisation.")
+@rule(
+    "overfit",
+    RuleKind.OUTCOME,
+    priority=110,
+    advice="The model is memorising. Stop earlier, or add data, augmentation or regularisation.",
+    proof=proofs.by("over-steps"),
+    thresholds=(OVERFIT_RISE,),
+)
 def overfit(evidence: Evidence) -> Iterator[Finding]:
     held_out, trained = _curve(evidence, 4, evaluation=True), _curve(evidence, 4)
     padded = np.pad(held_out.values, 1, "edge")
@@ -57,7 +84,7 @@ def overfit(evidence: Evidence) -> Iterator[Finding]:
     best = int(smooth.argmin())
     lowest, end, turn = float(smooth[best]), float(held_out.values[-2:].min()), held_out.tensors[best]
     after = trained.values[[(tensor.step or 0) >= (turn.step or 0) for tensor in trained.tensors]]
-    rise = max(evidence.limits.overfit_rise * abs(lowest), 0.05 * abs(float(held_out.values[0])))
+    rise = max(evidence.limits[OVERFIT_RISE] * abs(lowest), 0.05 * abs(float(held_out.values[0])))
     if (
         end - lowest > rise
         and len(after) >= 2
@@ -65,6 +92,6 @@ def overfit(evidence: Evidence) -> Iterator[Finding]:
     ):
         message = (
             f"The evaluation loss rises from {number(lowest, 3)} at step {turn.step:,} to {number(end, 3)} (limit "
-            f"{evidence.limits.overfit_rise:.0%}), while the training loss falls to {number(late, 3)}."
+            f"{evidence.limits[OVERFIT_RISE]:.0%}), while the training loss falls to {number(late, 3)}."
         )
         yield found("warning", turn, message)

@@ -1,16 +1,27 @@
 """Notes on how a weight matrix uses its range and its directions."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from tensorlib.health import measures
-from tensorlib.health.evidence import Evidence, found, rule
-from tensorlib.model import Finding, is_whole
+from tensorlib.analysis.weights import measures
+from tensorlib.core.data import is_integer
+from tensorlib.core.selection import Threshold
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import listing, plural
+from tensorlib.health import proofs
+from tensorlib.health.evidence import Evidence
+from tensorlib.health.finding import Finding
+from tensorlib.health.proofs import Proof
+from tensorlib.health.rule import PassedOver, RuleKind, found, rule
 from tensorlib.reduce.engine import parallel
-from tensorlib.tensors import Tensor
-from tensorlib.text import listing, plural
+from tensorlib.semantics.axes import channel_axis
+
+OUTLIER_LOSS_DB = Threshold("outlier_loss_db", 6)
+LOW_RANK_SHARE = Threshold("low_rank_share", 0.25)
+DUPLICATE_COSINE = Threshold("duplicate_cosine", 0.999)
 
 MOST_NOTES = 3  # For each rule. Healthy large models have dozens, and the rest are named in the last.
 MOST_VALUES = 2**22
@@ -18,20 +29,33 @@ MOST_CHANNELS = 4096
 
 
 def _latest(evidence: Evidence) -> list[Tensor]:
-    floats = [series for series in evidence.matrices if not is_whole(series[-1].dtype) and evidence[series[-1]].max_abs]
+    floats = [
+        series for series in evidence.matrices if not is_integer(series[-1].dtype) and evidence[series[-1]].max_abs
+    ]
     return [series[-1] for series in evidence.needs(floats, "weights of rank 2 or more, saved in full")]
 
 
-def _affordable(evidence: Evidence, purpose: str, least_side: int) -> list[Tensor]:
+def _affordable(evidence: Evidence, purpose: str, least_side: int) -> tuple[list[Tensor], list[PassedOver]]:
     weights = [weight for weight in _latest(evidence) if min(_sides(weight)) >= least_side]
     small = [weight for weight in weights if weight.data.size <= MOST_VALUES and _sides(weight)[0] <= MOST_CHANNELS]
-    if len(small) < len(weights):
-        evidence.left_out.append(f"{purpose} of {plural(len(weights) - len(small), 'very large weight')}")
-    return small
+    too_large = len(weights) - len(small)
+    return small, [PassedOver(f"{purpose} of {plural(too_large, 'very large weight')}")] if too_large else []
+
+
+def _widest_channels(finding: Finding, weight: Tensor) -> Proof:
+    return Proof("channels", tuple(finding.channels[: proofs.MOST_LEADING]))
+
+
+def _copies_beside_originals(finding: Finding, weight: Tensor) -> Proof:
+    twins = measures.twins(weight, channel_axis(weight))
+    named = set(finding.channels)
+    copies = sorted(named, key=lambda channel: (-twins.cosine[channel], channel))
+    pairs = [channel for copy in copies for channel in (int(twins.nearest[copy]), copy) if channel in named]
+    return proofs.of_channels(weight, list(dict.fromkeys(pairs)))
 
 
 def _sides(weight: Tensor) -> tuple[int, int]:
-    channels = weight.shape[weight.channel_axis]
+    channels = weight.shape[channel_axis(weight)]
     return channels, weight.data.size // channels
 
 
@@ -43,15 +67,22 @@ def _worst(scored: list[tuple[float, Finding]]) -> Iterator[Finding]:
     return iter(notes[:MOST_NOTES])
 
 
-@rule("outliers", "This matters when quantising: use a scale for each channel, or keep the layer in higher precision.")
+@rule(
+    "outliers",
+    RuleKind.MECHANISM,
+    priority=150,
+    advice="This matters when quantising: use a scale for each channel, or keep the layer in higher precision.",
+    proof=_widest_channels,
+    thresholds=(measures.OUTLIER_RATIO, OUTLIER_LOSS_DB),
+)
 def outliers(evidence: Evidence) -> Iterator[Finding]:
     scored = []
     for weight in _latest(evidence):
         channels = measures.outlier_channels(weight, evidence.limits)
         if not 0 < len(channels) <= max(_sides(weight)[0] / 8, 1):
             continue
-        per_tensor, per_channel, *_ = measures.fitness(weight, weight.channel_axis).snr_db
-        if evidence.limits.outlier_loss_db <= per_channel - per_tensor < np.inf:
+        per_tensor, per_channel, *_ = measures.fitness(weight, channel_axis(weight)).snr_db
+        if evidence.limits[OUTLIER_LOSS_DB] <= per_channel - per_tensor < np.inf:
             message = (
                 f"The range of {weight.label} is stretched by {plural(len(channels), 'channel')} "
                 f"({listing(channels, 4)}): "
@@ -62,37 +93,51 @@ def outliers(evidence: Evidence) -> Iterator[Finding]:
 
 
 @rule(
-    "low-rank", "The layer could be smaller or factorised. If that is a surprise, check its initialisation and decay."
+    "low-rank",
+    RuleKind.MECHANISM,
+    priority=160,
+    advice="The layer could be smaller or factorised. If that is a surprise, check its initialisation and decay.",
+    proof=proofs.by("singular-values"),
+    thresholds=(LOW_RANK_SHARE,),
 )
-def low_rank(evidence: Evidence) -> Iterator[Finding]:
-    weights = _affordable(evidence, "The rank", 16)
-    spectra = parallel(lambda weight: measures.spectrum(weight, weight.channel_axis), weights, threads=1)
+def low_rank(evidence: Evidence) -> Iterator[Finding | PassedOver]:
+    weights, passed_over = _affordable(evidence, "The rank", 16)
+    spectra = parallel(lambda weight: measures.spectrum(weight, channel_axis(weight)), weights, threads=1)
     scored = []
     for weight, spectrum in zip(weights, spectra, strict=True):
         share = spectrum.effective_rank / min(_sides(weight))
-        if share < evidence.limits.low_rank_share:
+        if share < evidence.limits[LOW_RANK_SHARE]:
             message = (
                 f"{weight.label} uses few of its directions: its effective rank is {spectrum.effective_rank:.1f} "
-                f"of {min(_sides(weight))}, under {evidence.limits.low_rank_share:.0%}."
+                f"of {min(_sides(weight))}, under {evidence.limits[LOW_RANK_SHARE]:.0%}."
             )
             scored.append((-share, found("note", weight, message)))
-    return _worst(scored)
+    return itertools.chain(_worst(scored), passed_over)
 
 
-@rule("duplicate-channels", "Channels that start equal stay equal. Check that the initialisation is random.")
-def duplicate_channels(evidence: Evidence) -> Iterator[Finding]:
-    weights = [weight for weight in _affordable(evidence, "Duplicate channels", 2) if _sides(weight)[1] >= 8]
+@rule(
+    "duplicate-channels",
+    RuleKind.MECHANISM,
+    priority=140,
+    advice="Channels that start equal stay equal. Check that the initialisation is random.",
+    proof=_copies_beside_originals,
+    thresholds=(DUPLICATE_COSINE,),
+    explained_in_layer_by=("low-rank",),
+)
+def duplicate_channels(evidence: Evidence) -> Iterator[Finding | PassedOver]:
+    affordable, passed_over = _affordable(evidence, "Duplicate channels", 2)
+    weights = [weight for weight in affordable if _sides(weight)[1] >= 8]
     scored = []
     for weight, twins in zip(
-        weights, parallel(lambda w: measures.twins(w, w.channel_axis), weights, threads=1), strict=True
+        weights, parallel(lambda w: measures.twins(w, channel_axis(w)), weights, threads=1), strict=True
     ):
         dead = set(measures.dead_channels(weight, evidence.limits))
-        copies = [int(c) for c in np.flatnonzero(twins.cosine >= evidence.limits.duplicate_cosine) if c not in dead]
+        copies = [int(c) for c in np.flatnonzero(twins.cosine >= evidence.limits[DUPLICATE_COSINE]) if c not in dead]
         if copies:
             message = (
                 f"{weight.label} has near copies of {plural(len(copies), 'channel')}: such as {copies[0]} of "
-                f"{twins.nearest[copies[0]]}, with a cosine of {evidence.limits.duplicate_cosine:g} or more."
+                f"{twins.nearest[copies[0]]}, with a cosine of {evidence.limits[DUPLICATE_COSINE]:g} or more."
             )
             channels = sorted({*copies, *twins.nearest[copies].tolist()})
             scored.append((len(copies) / _sides(weight)[0], found("note", weight, message, channels)))
-    return _worst(scored)
+    return itertools.chain(_worst(scored), passed_over)

@@ -8,14 +8,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorlib.model import Array, Data, Entry, Saved, Skipped, SourceError, numpy_dtype
-from tensorlib.sources.arrays import Held, Raw, Rebuilt, item_size
-from tensorlib.sources.blobs import Blob, Window, blaming
+from tensorlib.core.data import Array, Data, Saved, numpy_dtype
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import SourceError
 from tensorlib.sources.formats import tensorflow
-from tensorlib.sources.protobuf import Message, Span
-from tensorlib.sources.trees import File
+from tensorlib.sources.formats.record import Format, Recogniser
+from tensorlib.sources.io.arrays import Held, Raw, Rebuilt, item_size
+from tensorlib.sources.io.blobs import Blob, Window, blaming
+from tensorlib.sources.io.protobuf import Message, Span
+from tensorlib.sources.io.trees import File
 
 FRAMING = 16
+_MARKER = "tfevents"
 # The repeated field that holds a small tensor's values; other types use the int32 list.
 _LISTS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12, "int64": 10, "bool": 11, "uint32": 16}
 _LISTS |= {"uint64": 17, "float16": 13, "bfloat16": 13}
@@ -39,12 +43,8 @@ def _starts_record(head: bytes) -> bool:
     return head[8:12] == struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def is_named_so(path: str) -> bool:
-    return "tfevents" in posixpath.basename(path)
-
-
 def matches(path: str, head: bytes) -> bool:
-    return _starts_record(head) and (is_named_so(path) or head[12:13] == b"\x09")
+    return _starts_record(head) and (_MARKER in posixpath.basename(path) or head[12:13] == b"\x09")
 
 
 def record(window: Window, offset: int) -> tuple[Message, int]:
@@ -132,22 +132,22 @@ def _content(blob: Blob, value: Message, plugin: str) -> Data | Saved | None:
 
 def _histogram(blob: Blob, histogram: Message) -> Saved:
     low, high, count, total, squares = (histogram.real(field) for field in range(1, 6))
-    figures = {"count": count, "min": low, "max": high}
+    statistics = {"count": count, "min": low, "max": high}
     if count > 0:
         mean = total / count
-        figures |= {
+        statistics |= {
             "mean": mean,
             "std": math.sqrt(max(squares / count - mean * mean, 0)),
             "l2": math.sqrt(abs(squares)),
         }
     edges = np.clip(np.append(low, histogram.reals(6, "float64")), low, high)
-    return _buckets(blob, edges, histogram.reals(7, "float64"), figures)
+    return _buckets(blob, edges, histogram.reals(7, "float64"), statistics)
 
 
-def _buckets(blob: Blob, edges: Array, counts: Array, figures: dict[str, float]) -> Saved:
+def _buckets(blob: Blob, edges: Array, counts: Array, statistics: dict[str, float]) -> Saved:
     if len(edges) != len(counts) + 1 or not np.all(np.isfinite(edges)) or not np.all((counts >= 0) & (counts < 2**53)):
-        return Saved(blob, figures=figures)
-    return Saved(blob, figures=figures, edges=tuple(np.sort(edges).tolist()), counts=tuple(counts.tolist()))
+        return Saved(blob, statistics=statistics)
+    return Saved(blob, statistics=statistics, edges=tuple(np.sort(edges).tolist()), counts=tuple(counts.tolist()))
 
 
 def _images(blob: Blob, window: Window, spans: list[Span], batched: bool) -> Data | None:
@@ -167,3 +167,6 @@ def _images(blob: Blob, window: Window, spans: list[Span], batched: bool) -> Dat
         return np.stack([np.asarray(opened(blob.read(*span)).convert(mode)) for span in spans])
 
     return Rebuilt((len(spans), *shape) if batched else shape, "uint8", (blob,), build)
+
+
+FORMAT = Format(as_file=Recogniser(matches, read), log_markers=(_MARKER,))

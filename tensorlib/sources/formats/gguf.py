@@ -5,11 +5,15 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from tensorlib.model import Data, Entry, Layout, Shape, Skipped, SourceError, TensorlibError, require
-from tensorlib.sources import limits
-from tensorlib.sources.arrays import Decoded, Raw, checked_shape
-from tensorlib.sources.blobs import Window
-from tensorlib.sources.trees import File
+from tensorlib.core.data import Data, Shape
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import SourceError, TensorlibError, require
+from tensorlib.core.meaning import Layout
+from tensorlib.sources.formats.record import Format, Recogniser
+from tensorlib.sources.io import limits
+from tensorlib.sources.io.arrays import Decoded, Raw, checked_shape
+from tensorlib.sources.io.blobs import Window
+from tensorlib.sources.io.trees import File
 
 _PLAIN = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64", 30: "bfloat16"}
 _VALUE_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -89,3 +93,6 @@ class _Header:
         start, self.at = self.at, self.at + length
         limits.check(self._window.blob.name, "bytes in a header", self.at, limits.HEADER_BYTES)
         return start
+
+
+FORMAT = Format(as_file=Recogniser(matches, read), model_suffixes=(".gguf",))

@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from tensorlib import roles
-from tensorlib.model import Array, Data, Entry, Reader, Role, Shape, Skipped, SourceError, numpy_dtype
-from tensorlib.sources import limits
-from tensorlib.sources.arrays import Raw, checked_shape, flat_slice
-from tensorlib.sources.blobs import Blob, blaming
-from tensorlib.sources.trees import File, Tree
-from tensorlib.text import natural_key
+from tensorlib.core.data import Array, Data, Reader, Shape, numpy_dtype
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import SourceError
+from tensorlib.core.meaning import Role
+from tensorlib.core.text import natural_key
+from tensorlib.semantics.keras import keras_layout, refine_keras_layouts
+from tensorlib.sources.formats.record import Format, Recogniser, ZipRecogniser
+from tensorlib.sources.io import limits
+from tensorlib.sources.io.arrays import Raw, checked_shape, flat_slice
+from tensorlib.sources.io.blobs import Blob, blaming
+from tensorlib.sources.io.trees import File, Tree
 
 _KERAS_WEIGHTS = "model.weights.h5"
 _BATCH_NORM = ("gamma", "beta", "moving_mean", "moving_variance")
@@ -44,7 +48,7 @@ def read(file: File) -> Iterator[Entry | Skipped]:
     with _opened(file.blob) as root:
         keras = "keras_version" in root.attrs or "layer_names" in root.attrs or "vars" in root
         items = list(_walk(file, root, "", keras, {root.id}))
-    roles.refine_keras_layouts([item for item in items if isinstance(item, Entry)])
+    refine_keras_layouts([item for item in items if isinstance(item, Entry)])
     return iter(items)
 
 
@@ -120,7 +124,7 @@ def _describe_keras(entry: Entry, group: Any) -> None:
             owner = posixpath.dirname(posixpath.dirname(folder)).replace("layers", "").strip("/")
             entry.label, entry.module = posixpath.join(owner, layer, names[int(position)]), kind
     if "embedding" not in (entry.label or entry.name).rpartition("/")[2]:
-        entry.layout = roles.keras_layout(f"{entry.name}/{entry.label}")
+        entry.layout = keras_layout(f"{entry.name}/{entry.label}")
 
 
 def _text(attribute: object) -> str:
@@ -147,3 +151,11 @@ class _Dataset(Data):
                 return flat.view(dtype) if flat.dtype.kind == "V" else np.asarray(flat, dtype)
 
             yield values
+
+
+FORMAT = Format(
+    as_file=Recogniser(matches, read),
+    as_zip=ZipRecogniser(holds, read_archive),
+    model_suffixes=(".h5", ".weights.h5", ".keras"),
+    other_suffixes=(".hdf5",),
+)

@@ -10,15 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from tensorlib.model import Array, Data, Entry, Shape, Skipped, SourceError
-from tensorlib.sources import limits, pickles
-from tensorlib.sources.arrays import Decoded, Raw, Transposed, checked_shape, item_size
-from tensorlib.sources.blobs import Blob, Window
-from tensorlib.sources.trees import File
+from tensorlib.core.data import Array, Data, Shape
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import SourceError
+from tensorlib.sources.formats.record import Format, Recogniser
+from tensorlib.sources.io import limits, pickles
+from tensorlib.sources.io.arrays import Decoded, Raw, Transposed, checked_shape, item_size
+from tensorlib.sources.io.blobs import Blob, Window
+from tensorlib.sources.io.trees import File
 
 MAGIC = b"\x93NUMPY"
 # np.save keeps only the width of an ml_dtypes type.
 _UNNAMED = {"V2": "bfloat16", "V1": "float8_e4m3fn", "f1": "float8_e5m2"}
+
+
+def is_lone_array(path: str) -> bool:
+    """Whether a file goes by its own name, having no names inside."""
+    return path.lower().endswith(".npy")
 
 
 def matches(path: str, head: bytes) -> bool:
@@ -117,3 +125,6 @@ def _fields(file: File, record: np.dtype[Any], offset: int, shape: Shape, ordere
             return np.ascontiguousarray(rows.reshape(-1).view(record)[name], dtype)
 
         yield Entry(name, ordered(Decoded(records, shape + record[name].shape, base.name, column)))
+
+
+FORMAT = Format(as_file=Recogniser(matches, read), array_suffixes=(".npy", ".npz"))

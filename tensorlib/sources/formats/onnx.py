@@ -2,15 +2,21 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from tensorlib.model import Array, Data, Entry, Layout, Role, Skipped, SourceError, numpy_dtype
-from tensorlib.sources import limits
-from tensorlib.sources.arrays import Raw, Rebuilt, checked_shape, item_size, nibbles
-from tensorlib.sources.blobs import blaming
-from tensorlib.sources.protobuf import Message
-from tensorlib.sources.trees import File
+from tensorlib.core.data import Array, Data, numpy_dtype
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import SourceError
+from tensorlib.core.meaning import Layout, Role
+from tensorlib.semantics.names import layer_of
+from tensorlib.sources.formats.record import Format, Recogniser
+from tensorlib.sources.io import limits
+from tensorlib.sources.io.arrays import Raw, Rebuilt, checked_shape, item_size, nibbles
+from tensorlib.sources.io.blobs import blaming
+from tensorlib.sources.io.protobuf import Message
+from tensorlib.sources.io.trees import File
 
 _DTYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool", 10: "float16",
@@ -24,6 +30,16 @@ _INPUT_ROLES = {
     "BatchNormalization": (None, Role.WEIGHT, Role.BIAS, Role.BUFFER, Role.BUFFER),
 }
 _LAYOUTS = {"Conv": Layout.OUT_IN, "ConvTranspose": Layout.IN_OUT, "MatMul": Layout.LAST_IN_OUT, "Gemm": Layout.IN_OUT}
+
+
+class _Use(NamedTuple):
+    """What the node that takes a tensor says about it."""
+
+    role: Role | None = None
+    layout: Layout | None = None
+    operation: str = ""
+    layer: str = ""
+    position: int | None = None
 
 
 def matches(path: str, head: bytes) -> bool:
@@ -40,23 +56,26 @@ def read(file: File) -> Iterator[Entry | Skipped]:
 def _graph(file: File, graph: Message, depth: int) -> Iterator[Entry | Skipped]:
     limits.check(file.name, "nesting", depth, limits.NESTING)
     tensors = [(tensor.text(8), tensor) for tensor in graph.messages(5)]
-    uses: dict[str, tuple[Role | None, Layout | None, str]] = {}
+    uses: dict[str, _Use] = {}
     subgraphs = []
-    for node in graph.messages(1):
+    for position, node in enumerate(graph.messages(1)):
         operation, attributes = node.text(4), {attribute.text(1): attribute for attribute in node.messages(5)}
         transposed = "transB" in attributes and attributes["transB"].number(3)
         layout = Layout.OUT_IN if transposed else _LAYOUTS.get(operation)
-        for name, role in zip(node.texts(1), _INPUT_ROLES.get(operation, ()), strict=False):
+        inputs = node.texts(1)
+        for name, role in zip(inputs, _INPUT_ROLES.get(operation, ()), strict=False):
             if role:
-                uses[name] = role, layout, operation
+                # An exporter may number a node's parameters, so the node's weight names the layer of them all.
+                uses[name] = _Use(role, layout, operation, layer_of(inputs[1]), position)
         if operation == "Constant" and "value" in attributes:
             tensors.append((node.text(2), attributes["value"].message(5)))
         subgraphs += [inner for attribute in attributes.values() for inner in attribute.messages(6)]
     for name, tensor in tensors:
-        role, layout, operation = uses.get(name, (None, None, ""))
+        role, layout, operation, layer, place = uses.get(name, _Use())
         try:
             with blaming(file.name):
-                yield Entry(name or "unnamed", _data(file, tensor), role, layout, module=operation)
+                data = _data(file, tensor)
+                yield Entry(name or "unnamed", data, role, layout, module=operation, layer=layer, position=place)
         except SourceError as error:
             yield file.without(name, error)
     for subgraph in subgraphs:
@@ -96,3 +115,6 @@ def _listed_values(file: File, listed: Message, dtype: str) -> Array:
         numbers = tensor.numbers({"int64": 7, "uint32": 11, "uint64": 11}.get(dtype, 5))
     # Small floats lie there as their bit patterns.
     return np.asarray(numbers.astype(f"u{item_size(dtype)}").view(numpy_dtype(dtype)))
+
+
+FORMAT = Format(as_file=Recogniser(matches, read), model_suffixes=(".onnx",), companion_patterns=(r"\.onnx[._]data",))

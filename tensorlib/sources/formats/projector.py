@@ -7,21 +7,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorlib.model import Array, Data, Entry, Role, Skipped, SourceError
-from tensorlib.sources import limits
-from tensorlib.sources.arrays import Raw, Rebuilt, checked_shape
-from tensorlib.sources.blobs import blaming
-from tensorlib.sources.trees import File
+from tensorlib.core.data import Array, Data
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import SourceError
+from tensorlib.core.meaning import Role
+from tensorlib.sources.formats.record import Format, Recogniser
+from tensorlib.sources.io import limits
+from tensorlib.sources.io.arrays import Raw, Rebuilt, checked_shape
+from tensorlib.sources.io.blobs import blaming
+from tensorlib.sources.io.trees import File
 
+_CONFIG = "projector_config.pbtxt"
 _STRING = r"""(?:"((?:[^"\\\n]|\\.)*)"|'((?:[^'\\\n]|\\.)*)')"""
 
 
-def is_named_so(path: str) -> bool:
-    return path.endswith("projector_config.pbtxt")
-
-
 def matches(path: str, head: bytes) -> bool:
-    return is_named_so(path)
+    return path.endswith(_CONFIG)
 
 
 def read(file: File) -> Iterator[Entry | Skipped]:
@@ -65,3 +66,6 @@ def _matrix(file: File, sizes: list[int]) -> Data:
         return np.loadtxt(io.StringIO(blob.read(0, blob.size).decode("utf-8-sig")), np.float32, ndmin=2)
 
     return Rebuilt(checked_shape(file.name, shape), "float32", (blob,), build)
+
+
+FORMAT = Format(as_file=Recogniser(matches, read), log_markers=(_CONFIG,), clutter_patterns=(r"\.pbtxt",))

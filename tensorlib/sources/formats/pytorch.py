@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tensorlib.model import Array, Data, Entry, Layout, Skipped, SourceError, numpy_dtype
-from tensorlib.sources import pickles
-from tensorlib.sources.arrays import Rebuilt, checked_shape, item_size, strided
-from tensorlib.sources.blobs import Blob, Part
-from tensorlib.sources.pickles import Stub, sequence
-from tensorlib.sources.trees import File, Tree
+from tensorlib.core.data import Array, Data, numpy_dtype
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import SourceError
+from tensorlib.core.meaning import Layout
+from tensorlib.sources.formats.record import Format, Recogniser, ZipRecogniser
+from tensorlib.sources.io import pickles
+from tensorlib.sources.io.arrays import Rebuilt, checked_shape, item_size, strided
+from tensorlib.sources.io.blobs import Blob, Part
+from tensorlib.sources.io.pickles import Stub, sequence
+from tensorlib.sources.io.trees import File, Tree
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGES = {
@@ -204,3 +208,11 @@ class _Tensors:
             return dense
 
         return Rebuilt(shape, values.dtype, values.files, build)
+
+
+FORMAT = Format(
+    as_file=Recogniser(matches, read),
+    as_zip=ZipRecogniser(holds, read_archive),
+    model_suffixes=(".pt", ".pth", ".ckpt"),
+    other_suffixes=(".pth.tar", ".bin"),
+)

@@ -6,20 +6,25 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any
 
-from tensorlib.model import Entry, Layout, Role, Saved, Skipped, SourceError
-from tensorlib.run import MODES, Contents
-from tensorlib.sources.arrays import checked_shape
-from tensorlib.sources.blobs import blaming
+from tensorlib.core.data import Saved
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import SourceError
+from tensorlib.core.meaning import Layout, Role, Subrole
+from tensorlib.core.run import MODES, Contents
+from tensorlib.core.tensor import Frame
 from tensorlib.sources.formats import safetensors
-from tensorlib.sources.trees import File, Tree
-from tensorlib.tensors import Frame
+from tensorlib.sources.formats.record import FolderRecogniser, Format
+from tensorlib.sources.io.arrays import checked_shape
+from tensorlib.sources.io.blobs import blaming
+from tensorlib.sources.io.trees import File, Tree
 
-FORMAT = "tensorloupe-recording"
+FORMAT_NAME = "tensorloupe-recording"
 VERSION = 1
 MANIFEST = "recording.json"
-ROOT = re.compile(rf"(.*/|){re.escape(MANIFEST)}")
+_ROOT = re.compile(rf"(.*/|){re.escape(MANIFEST)}")
 STEP_FILE = re.compile(rf"({'|'.join(MODES)})/step_([0-9]+)\.([^/]+)\.safetensors")
 METADATA_KEY = "tensorloupe"
+FIXED_SAMPLES = "samples/"
 _LAYOUTS = {"out_in": Layout.OUT_IN, "in_out": Layout.IN_OUT}
 
 
@@ -31,7 +36,7 @@ def manifest(name: str, content: bytes) -> dict[str, Any] | None:
     """A manifest's settings, or None if the file only shares its name."""
     with blaming(name):
         settings = json.loads(content)
-        if not isinstance(settings, dict) or settings.get("format") != FORMAT:
+        if not isinstance(settings, dict) or settings.get("format") != FORMAT_NAME:
             return None
         if settings["version"] > VERSION:
             raise SourceError(
@@ -64,10 +69,12 @@ def _entries(file: File) -> Iterator[Entry | Skipped]:
         with blaming(file.name):
             items, metadata = safetensors.read_with_metadata(file)
             found = {item.name if isinstance(item, Entry) else item.path: item for item in items}
-            for name, role, module, layout, summary in _described(metadata.get(METADATA_KEY, "[]")):
+            described = _described(metadata.get(METADATA_KEY, "[]"))
+            for position, (name, role, module, layout, summary) in enumerate(described):
                 item = Entry(name, _saved(file, summary)) if summary else found.pop(name, None)
                 if isinstance(item, Entry):
-                    item.role, item.module, item.layout = role, module, layout
+                    item.role, item.module, item.layout, item.position = role, module, layout, position
+                    item.subrole = Subrole.FIXED_SAMPLE if name.startswith(FIXED_SAMPLES) else None
                     yield item
             yield from found.values()
     except SourceError as error:
@@ -89,8 +96,13 @@ def _described(text: str) -> list[tuple[str, Role | None, str, Layout | None, An
 
 
 def _saved(file: File, summary: dict[str, Any]) -> Saved:
-    figures = {key: float(value) for key, value in summary["figures"].items() if value is not None}
+    statistics = {key: float(value) for key, value in summary["figures"].items() if value is not None}
     edges, counts = (tuple(map(float, summary[key])) for key in ("edges", "counts"))
     if counts and len(edges) != len(counts) + 1:
         raise ValueError("a summary's edges don't fit its counts")
-    return Saved(file.blob, checked_shape(file.name, summary["shape"]), str(summary["dtype"]), figures, edges, counts)
+    return Saved(
+        file.blob, checked_shape(file.name, summary["shape"]), str(summary["dtype"]), statistics, edges, counts
+    )
+
+
+FORMAT = Format(as_folder=FolderRecogniser(_ROOT, read_folder))

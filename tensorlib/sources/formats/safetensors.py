@@ -6,11 +6,14 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from tensorlib.model import Entry, Shape, Skipped, SourceError
-from tensorlib.sources import limits
-from tensorlib.sources.arrays import Raw, checked_shape, item_size, nibbles
-from tensorlib.sources.trees import File
-from tensorlib.text import natural_key
+from tensorlib.core.data import Shape
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import SourceError
+from tensorlib.core.text import natural_key
+from tensorlib.sources.formats.record import Format, Recogniser
+from tensorlib.sources.io import limits
+from tensorlib.sources.io.arrays import Raw, checked_shape, item_size, nibbles
+from tensorlib.sources.io.trees import File
 
 _FOUR_BITS = "float4_e2m1fn"
 _DTYPES = {
@@ -83,3 +86,6 @@ def _parsed(header: bytes) -> tuple[list[_Listed], Mapping[str, str]]:
         except (SourceError, KeyError, TypeError, ValueError):
             listed.append(_Listed(name, fault="has a shape and offsets that don't fit. Copy or save the file again."))
     return listed, metadata
+
+
+FORMAT = Format(as_file=Recogniser(matches, read), model_suffixes=(".safetensors",))

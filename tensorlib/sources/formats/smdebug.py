@@ -8,21 +8,26 @@ from functools import partial
 
 import numpy as np
 
-from tensorlib.model import Data, Entry, Layout, Role, Saved, Shape, Skipped, SourceError, TensorlibError
-from tensorlib.roles import guess_role
-from tensorlib.run import MODES, Contents
-from tensorlib.sources.arrays import Raw, checked_shape
-from tensorlib.sources.blobs import Blob, MemoryBlob, blaming
+from tensorlib.core.data import Data, Saved, Shape
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import SourceError, TensorlibError
+from tensorlib.core.meaning import Layout, Role, Subrole
+from tensorlib.core.run import MODES, Contents
+from tensorlib.core.tensor import Frame
+from tensorlib.core.text import Pattern
+from tensorlib.semantics.roles import guess_role
 from tensorlib.sources.formats import events
-from tensorlib.sources.protobuf import Message
-from tensorlib.sources.trees import File, Tree
-from tensorlib.tensors import Frame
-from tensorlib.text import Pattern
+from tensorlib.sources.formats.record import FolderRecogniser, Format
+from tensorlib.sources.io.arrays import Raw, checked_shape
+from tensorlib.sources.io.blobs import Blob, MemoryBlob, blaming
+from tensorlib.sources.io.protobuf import Message
+from tensorlib.sources.io.trees import File, Tree
 
-ROOT = re.compile(r"(.*/|)(?:events/[0-9]{12}/[0-9]{12}_[^/]+\.tfevents|index/[0-9]{9}/[0-9]{12}_[^/]+\.json)")
+_ROOT = re.compile(r"(.*/|)(?:events/[0-9]{12}/[0-9]{12}_[^/]+\.tfevents|index/[0-9]{9}/[0-9]{12}_[^/]+\.json)")
 _FILE = re.compile(r"(events|index)/[0-9]+/([0-9]+)_([^/]+)\.(?:tfevents|json)")
 _REDUCTION = re.compile(r"smdebug/reductions/([^/]+)/(.+)", re.DOTALL)
 _ARGUMENT = re.compile(r"(.*)_(input|output)_([0-9]+)")
+_LAYER_INPUT = re.compile(r"_input_[0-9]+$|/inputs")
 _COLLECTION_ROLES = {"gradients": Role.GRADIENT, "optimizer_variables": Role.OPTIMIZER, "biases": Role.BIAS}
 
 
@@ -104,9 +109,9 @@ class _Trial:
                 if isinstance(item, Skipped):
                     yield item
                 elif (reduction := _REDUCTION.fullmatch(item[0])) and item[1].size == 1:
-                    figures = contents.setdefault(reduction[2], {})
-                    if isinstance(figures, dict):
-                        figures[reduction[1]] = float(np.real(item[1].read().item()))
+                    statistics = contents.setdefault(reduction[2], {})
+                    if isinstance(statistics, dict):
+                        statistics[reduction[1]] = float(np.real(item[1].read().item()))
                 else:
                     contents[item[0]] = item[1]
         except SourceError as error:
@@ -134,7 +139,9 @@ class _Trial:
             keras = re.search(r"/(in|out)puts(_[0-9]+|/|$)|^inputs", name)
             self._described[name, model] = role, Layout.LAST_IN_OUT if keras else None, collections
         role, layout, collections = self._described[name, model]
-        return Entry(name, content, role, layout, collections=collections, owner=model)
+        is_layer_input = role is Role.ACTIVATION and _LAYER_INPUT.search(name)
+        subrole = Subrole.LAYER_INPUT if is_layer_input else None
+        return Entry(name, content, role, layout, collections=collections, owner=model, subrole=subrole)
 
     def _finds(self, collection: str, pattern: str, name: str) -> bool:
         try:
@@ -211,3 +218,6 @@ def _role(name: str, model: str) -> Role:
     if owner == model:
         return Role.INPUT if side == "input" else Role.PREDICTION
     return Role.ACTIVATION
+
+
+FORMAT = Format(as_folder=FolderRecogniser(_ROOT, read_folder))

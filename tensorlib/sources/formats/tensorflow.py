@@ -7,14 +7,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorlib import roles
-from tensorlib.model import Array, Data, Entry, Role, Shape, Skipped, SourceError, numpy_dtype
-from tensorlib.sources import limits
-from tensorlib.sources.arrays import Raw, Rebuilt, checked_shape, item_size
-from tensorlib.sources.blobs import Blob, blaming
-from tensorlib.sources.protobuf import Message, varint
-from tensorlib.sources.trees import File
-from tensorlib.text import natural_key
+from tensorlib.core.data import Array, Data, Shape, numpy_dtype
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import SourceError
+from tensorlib.core.meaning import Role
+from tensorlib.core.text import natural_key
+from tensorlib.semantics import roles
+from tensorlib.semantics.keras import keras_layout, refine_keras_layouts
+from tensorlib.sources.formats.record import Format, Recogniser
+from tensorlib.sources.io import limits
+from tensorlib.sources.io.arrays import Raw, Rebuilt, checked_shape, item_size
+from tensorlib.sources.io.blobs import Blob, blaming
+from tensorlib.sources.io.protobuf import Message, varint
+from tensorlib.sources.io.trees import File
 
 DTYPES = {
     1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 8: "complex64", 9: "int64", 10: "bool",
@@ -48,7 +53,7 @@ def read(file: File) -> Iterator[Entry | Skipped]:
                     entries.append(_described(key, data, own_names.get(key, "")))
         except SourceError as error:
             yield file.without(key, error)
-    roles.refine_keras_layouts(entries)
+    refine_keras_layouts(entries)
     yield from entries
 
 
@@ -60,7 +65,7 @@ def _described(key: str, data: Data, own_name: str) -> Entry:
     if role is Role.UNKNOWN and len(data.shape) >= 2:
         role = Role.WEIGHT
     label = path if own_name in ("", path, "Variable") else f"{own_name} ({path})"
-    layout = None if "embedding" in label.lower() else roles.keras_layout(label)
+    layout = None if "embedding" in label.lower() else keras_layout(label)
     return Entry(key, data, role, layout, label="" if label == key else label)
 
 
@@ -161,3 +166,11 @@ def _block(file: str, content: bytes, handle: bytes) -> Iterator[tuple[bytes, by
         key = key[:shared] + block[at : at + fresh]
         yield key, block[at + fresh : at + fresh + length]
         at += fresh + length
+
+
+FORMAT = Format(
+    as_file=Recogniser(matches, read),
+    model_suffixes=(".index",),
+    companion_patterns=(DATA_SHARD.pattern,),
+    clutter_patterns=(r"\.pb", r"\.meta", "(^|/)checkpoint"),
+)

@@ -1,153 +1,121 @@
 """The findings, each with a link to the picture that proves it."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 
 import streamlit as st
 
-from tensorlib import health, jobs
-from tensorlib.export import report as html_report
-from tensorlib.health.evidence import RULES
+from tensorlib.core.data import Progress
+from tensorlib.core.run import Run
+from tensorlib.core.text import plural
+from tensorlib.export import report
+from tensorlib.figures import of_tiles
+from tensorlib.health import checking
+from tensorlib.health.finding import Finding
+from tensorlib.health.proofs import FigureName
 from tensorlib.health.ranking import folded
-from tensorlib.health.thresholds import Thresholds
-from tensorlib.model import Finding, Progress, TensorlibError
-from tensorlib.text import plural
-from tensorlib.ui import cached, params, shell
-from tensorlib.ui.text import sentence
-from tensorlib.ui.view import View, link
+from tensorlib.hosting import jobs
+from tensorlib.reduce import tiles
+from tensorlib.ui import cached, show
+from tensorlib.ui.markdown import sentence
+from tensorlib.ui.view import View, address_of, link, query_with
 
 _BADGES = {
     "error": ":red-badge[:material/error: error]",
     "warning": ":orange-badge[:material/warning: warning]",
     "note": ":blue-badge[:material/info: note]",
 }
+_PAGES: dict[FigureName, tuple[str, dict[str, str]]] = {
+    "histogram": ("histograms", {}),
+    "over-steps": ("histograms", {"view": "Over steps"}),
+    "channels": ("histograms", {"view": "Channels"}),
+    "grid": ("activations", {}),
+    "updates": ("weight-health", {"view": "Updates"}),
+    "singular-values": ("weight-health", {"view": "Singular values"}),
+}
 _MOST_CARDS = 6
 _MOST_LISTED = 50
 
 
-def thresholds() -> Thresholds:
-    pairs = [part.partition("=") for part in params.get("thresholds").replace(",", " ").split()]
-    return Thresholds.of({name: value for name, _, value in pairs})
+def report_button(view: View) -> None:
+    selection, added = view.selection, list(show.in_report().values())
+    job = f"{cached.key_of(report.html, (selection,))} {[id(figure) for figure in added]}"
 
-
-def settings() -> list[str]:
-    with st.popover("Rules", icon=":material/tune:"):
-        muted = params.several("Muted rules", "mute", list(RULES), placeholder="None")
-        defaults = ", ".join(f"`{field.name}={field.default:g}`" for field in fields(Thresholds))
-        params.text(
-            "Thresholds",
-            "thresholds",
-            placeholder="dead_layer_share=0.1 overfit_rise=0.5",
-            help=f"The defaults are {defaults}.",
-        )
-    return muted
-
-
-def report_button(view: View, muted: list[str]) -> None:
-    try:
-        limits = thresholds()
-    except TensorlibError:
-        return
-
-    def report() -> bytes:
-        def make(progress: Progress) -> bytes:
-            return html_report.html(view.run, health.examine(view.run, limits, muted, progress), view.tensors)
-
-        return bytes(
-            jobs.wait_for(
-                f"report {view.run.version} {view.pinned} {view.match} {limits} {muted}", make, lambda _: None
-            )
-        )
+    def make(progress: Progress) -> bytes:
+        found = checking.examine(view.run, selection.thresholds, selection.muted, progress)
+        return report.html(selection, found, view.tensors, added)
 
     st.download_button(
-        "Report",
-        report,
+        f"Report, with {plural(len(added), 'figure')} of yours" if added else "Report",
+        lambda: bytes(jobs.wait_for(job, make, lambda _: None)),
         "report.html",
         "text/html",
         on_click="ignore",
         icon=":material/download:",
-        help="One file with the findings, key charts and the table.",
+        help="One file with the findings, the figures that prove them and the table.",
     )
 
 
-def is_ready(view: View, muted: list[str]) -> bool:
-    try:
-        return cached.peek(health.examine, view.run, thresholds(), muted, cached.PROGRESS) is not None
-    except TensorlibError:  # `show` says what is wrong with the thresholds.
-        return True
+def _arguments(view: View) -> tuple[object, ...]:
+    return view.run, view.selection.thresholds, view.selection.muted, cached.PROGRESS
 
 
-def show(view: View, muted: list[str]) -> None:
-    report = cached.get(health.examine, view.run, thresholds(), muted, cached.PROGRESS, doing="Checking the run")
-    families = folded(report.findings)
+def is_ready(view: View) -> bool:
+    return cached.peek(checking.examine, *_arguments(view)) is not None
+
+
+def cards(view: View) -> None:
+    found = cached.get(checking.examine, *_arguments(view), doing="Checking the run")
+    families = folded(found.findings)
     serious = [family for family in families if family[0].severity != "note"]
     if not serious:
-        st.success(
-            f"No errors or warnings from the {plural(len(report.checked), 'rule')} that this run has data for.",
-            icon=":material/check_circle:",
-        )
+        all_clear = f"No errors or warnings from the {plural(len(found.checked), 'rule')} that this run has data for."
+        st.success(all_clear, icon=":material/check_circle:")
     shown = serious[:_MOST_CARDS] or families[:3]
     for at, (cause, effects) in enumerate(shown):
         _card(view, cause, effects, advise=all(cause.rule != earlier.rule for earlier, _ in shown[:at]))
-    rest = families[len(shown) :]
-    if rest:
-        with st.expander(
-            plural(len(rest), "more finding" if len(serious) > len(shown) else "more note" if not serious else "note"),
-            type="compact",
-        ):
+    if rest := families[len(shown) :]:
+        noun = "more finding" if len(serious) > len(shown) else "note"
+        with st.expander(plural(len(rest), noun if serious else "more note"), type="compact"):
             _listed(view, [finding for cause, effects in rest for finding in (cause, *effects)])
     with st.expander("What was checked", expanded=not families, type="compact"):
-        lines = [f"**Checked:** {', '.join(report.checked) or 'nothing'}."]
+        lines = [f"**Checked:** {', '.join(found.checked) or 'nothing'}."]
         lacking: dict[str, list[str]] = {}
-        for rule, why in report.unchecked.items():
-            lacking.setdefault(why, []).append(rule)
-        lines += [f"**Not checked:** {', '.join(rules)}: {sentence(why)}." for why, rules in lacking.items()]
-        lines += [f"**Passed over:** {sentence(what)}." for what in report.left_out[:10]]
-        lines += [f"**Not read:** {sentence(item.reason)}" for item in report.skipped[:10]]
+        for rule_id, why in found.unchecked.items():
+            lacking.setdefault(why, []).append(rule_id)
+        lines += [f"**Not checked:** {', '.join(ids)}: {sentence(why)}." for why, ids in lacking.items()]
+        lines += [f"**Muted:** {', '.join(view.selection.muted)}."] if view.selection.muted else []
+        lines += [f"**Passed over:** {sentence(what)}." for what in found.passed_over[:10]]
+        lines += [f"**Not read:** {sentence(item.reason)}" for item in found.skipped[:10]]
         st.caption("  \n".join([*lines, *map(sentence, view.run.notes)]))
 
 
-def _proof(view: View, finding: Finding) -> tuple[str, dict[str, object]]:
-    """The page that shows a finding, and its parameters."""
-    tensor = view.run.tensor(finding.name, finding.step, finding.mode, finding.worker)
-    place = {
-        "run": view.location,
-        "tensor": finding.name,
-        "step": finding.step,
-        "mode": finding.mode,
-        "worker": finding.worker,
-        "match": None,
-    }
-    if finding.rule == "low-rank":
-        return "weight-health", {**place, "view": "Singular values"}
-    if finding.rule == "outliers":
-        return "histograms", {**place, "view": "Channels", "order": "largest magnitude"}
-    if (
-        finding.rule in ("non-finite", "dead-channels", "dead-units", "duplicate-channels")
-        and tensor.has_values
-        and not tensor.is_scalar
-    ):
-        return "activations", {
-            **place,
-            "channel": finding.channels[0] if finding.channels and finding.rule != "non-finite" else None,
-        }
-    over_steps = finding.step is not None and finding.rule not in ("saturated", "input-scale", "precision")
-    magnitudes = finding.rule in ("vanishing-gradient", "exploding-gradient", "precision")
-    return "histograms", {
-        **place,
-        "view": "Over steps" if over_steps else None,
-        "magnitudes": 1 if magnitudes else None,
-    }
+def link_to_proof(run: Run, finding: Finding) -> tuple[str, dict[str, object]]:
+    """The page that shows the figure which proves a finding, and its parameters."""
+    proof, tensor = checking.proof_of(run, finding), checking.subject_of(run, finding)
+    page, own = _PAGES[proof.figure]
+    place: dict[str, object] = {"tensor": finding.name, "step": finding.step, "mode": finding.mode, "match": None}
+    place |= {"worker": finding.worker, "magnitudes": 1 if proof.magnitudes else None, **own}
+    part, holding = of_tiles.holding(tensor, proof.index)
+    if part.sample:
+        place[of_tiles.sample_word(tensor, tiles.arrangement_of(tensor)).replace(" ", "_")] = part.sample
+    place |= {f"at{axis}": at for axis, at in part.at.items() if at}
+    if leading := proof.leading or holding:
+        place |= {"lead": " ".join(map(str, leading)), "channel": leading[0] if proof.leading else None}
+    return page, place
+
+
+def _links(run: Run, findings: Sequence[Finding]) -> list[tuple[str, dict[str, object]]]:
+    return [link_to_proof(run, finding) for finding in findings]
 
 
 def _card(view: View, cause: Finding, effects: Sequence[Finding], advise: bool) -> None:
-    page, place = _proof(view, cause)
+    ((page, place),) = cached.get(_links, view.run, [cause])
     with st.container(border=True, gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center", wrap=False):
             st.markdown(f"{_BADGES[cause.severity]} {sentence(cause.message)}", width="stretch")
             link(page, "Show", ":material/arrow_forward:", **place)
             with st.popover(":material/link:", type="tertiary", help="Copy a link to this"):
-                st.code(shell.link_to(page, {**params.shared(), **place}), None, wrap_lines=True)
+                st.code(address_of(page, query_with(place)), None, wrap_lines=True)
         st.caption(f"**{cause.rule}**" + (f" · {cause.advice}" if advise else ""))
         errors = sum(effect.severity == "error" for effect in effects)  # They come first, and aren't folded away.
         if errors:
@@ -158,11 +126,11 @@ def _card(view: View, cause: Finding, effects: Sequence[Finding], advise: bool) 
 
 
 def _listed(view: View, findings: Sequence[Finding]) -> None:
-    lines = []
-    for finding in findings[:_MOST_LISTED]:
-        page, place = _proof(view, finding)
-        address = shell.link_to(page, {**params.shared(), **place})
-        lines.append(f"{_BADGES[finding.severity]} {sentence(finding.message)} [Show](<{address}>)")
+    shown = findings[:_MOST_LISTED]
+    lines = [
+        f"{_BADGES[finding.severity]} {sentence(finding.message)} [Show](<{address_of(page, query_with(place))}>)"
+        for finding, (page, place) in zip(shown, cached.get(_links, view.run, shown), strict=True)
+    ]
     if len(findings) > _MOST_LISTED:
         lines.append(f"And {len(findings) - _MOST_LISTED:,} more, which `tensorloupe check --json` lists.")
     st.markdown("\n\n".join(lines))

@@ -1,273 +1,201 @@
 """A tensor as tiles, and the whole network as such."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
 
 import streamlit as st
 
-from tensorlib.health.layers import dead_along
-from tensorlib.imaging import pictures, tiles
-from tensorlib.imaging.colours import Scale
-from tensorlib.imaging.tiles import Axes, Tiles
-from tensorlib.model import Role, TensorlibError
-from tensorlib.predictions import panels, triplets
-from tensorlib.predictions.panels import Card, Look
-from tensorlib.reduce import stored
-from tensorlib.reduce.series import Axis
-from tensorlib.run import Run, evenly
-from tensorlib.tensors import Tensor
-from tensorlib.text import figures_line, listing, non_finite_line, shape_text
-from tensorlib.ui import cached, components, params
-from tensorlib.ui.text import code, explaining
-from tensorlib.ui.view import View, choose_tensor, describe, toolbar
-from tensorlib.ui.views import histograms
+from tensorlib.core.meaning import Role, Subrole
+from tensorlib.core.run import evenly
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import shape_text
+from tensorlib.figures import of_channels, of_predictions, of_tiles
+from tensorlib.figures.colours import Scale
+from tensorlib.figures.kinds import Card, TileGrid, remarks_of
+from tensorlib.figures.of_tiles import Slice
+from tensorlib.reduce import reductions, tiles
+from tensorlib.reduce.series import Binning
+from tensorlib.semantics.axes import axes_of
+from tensorlib.ui import cached, controls, corrections, params, show
+from tensorlib.ui.markdown import code, explaining
+from tensorlib.ui.view import View, describe, pick_tensor, toolbar
+from tensorlib.ui.views import channels, histograms
+from tensorlib.ui.views.histograms import Display
 
-_PARTS = ("batch", "channel", "rows", "columns", "colour")
-_NETWORK_LAYERS, _NETWORK_CHANNELS = 24, 16
+_NETWORK_LAYERS, _NETWORK_CHANNELS, _NETWORK_DOTS = 24, 16, 256
+_MOST_LISTED_SAMPLES = 512
 _PLAY_SECONDS = 0.7
 
 
-def _cut(
-    tensor: Tensor,
-    axes: Axes,
-    sample: int | None,
-    at: Mapping[int, int],
-    channels: Sequence[int],
-    cells: int = tiles.MOST_CELLS,
-) -> Tiles:
-    return tiles.cut(tensor.data, axes, sample, at, channels, cells)
-
-
-def axes_control(tensor: Tensor) -> tuple[Axes, dict[int, int]]:
-    """What each axis is drawn as, and where the others are sliced."""
-    rank = len(tensor.shape)
-    axes, given = tiles.guess_axes(tensor), params.get("axes").split(",")
-    if params.get("axes") and len(given) == rank:
-        axes = Axes(
-            **{
-                part: axis
-                for axis, part in enumerate(given)
-                if part in _PARTS and (part != "colour" or tensor.shape[axis] == 3)
-            }
+def toolbar_and_figures(view: View, tensors: Sequence[Tensor]) -> None:
+    outputs = [t for t in tensors if t.role is Role.ACTIVATION and t.shape and t.subrole is not Subrole.LAYER_INPUT]
+    outputs = outputs or [tensor for tensor in tensors if len(tensor.shape) > 1]
+    with toolbar():
+        chooser = st.container(width="content", horizontal=True, vertical_alignment="bottom")
+        views = ["Tensor", "Whole network"]
+        is_network = (
+            bool(outputs) and controls.segments("View", "view", views, label_visibility="collapsed") != "Tensor"
         )
-    parts = [next((part for part, at in asdict(axes).items() if at == axis), "slice") for axis in range(rank)]
+        with chooser:
+            tensor = outputs[0] if is_network else pick_tensor(tensors, Role.ACTIVATION, Role.WEIGHT)
+        with st.popover("Display", icon=":material/tune:"):
+            scaling = controls.segments("Colour scale", "scale", ["Per tensor", "Per channel", "Fixed over steps"])
+            order = controls.segments(
+                "Channels sorted by", "order", ["index", *tiles.ORDERS], clears=["channels_page", "lead"]
+            )
+            as_colour = None if is_network else _choose_colour(tensor)
+        if not is_network:
+            corrections.popover(tensor)
+        with chooser:
+            part = _choose_slice(tensor, as_colour)
+        _play_control(view)
+    if is_network:
+        _whole_network(view, outputs, part.sample, order, scaling)
+    else:
+        _one_tensor(view, tensor, part, order, scaling)
+    _play_on(view)
 
-    def assign(axis: int) -> None:
-        part = st.session_state[f"axis_part_{axis}"]
-        swapped = [parts[axis] if own == part != "slice" else own for own in parts]
-        params.put(axes=",".join([*swapped[:axis], part, *swapped[axis + 1 :]]), channel=None, channels_page=None)
 
-    at = {}
-    for axis, size in enumerate(tensor.shape):
-        with st.container(horizontal=True):
-            st.session_state[f"axis_part_{axis}"] = parts[axis]
-            options = [*_PARTS[: 5 if size == 3 else 4], "slice"]
-            st.selectbox(f"Axis {axis}, of {size:,}", options, key=f"axis_part_{axis}", on_change=assign, args=[axis])
-            if parts[axis] == "slice" and size:
-                at[axis] = params.whole("At", f"at{axis}", 0, size - 1, 0)
-    return axes, at
+def _choose_colour(tensor: Tensor) -> bool | None:
+    if tiles.arrangement_of(tensor, as_colour=True).colour is None:
+        return None
+    default = tiles.arrangement_of(tensor).colour is not None
+    return controls.toggle("Three channels as one colour picture", "as_colour", default, clears=["channel"])
 
 
-def sample_control(count: int, label: str = "Sample") -> int | None:
-    """None for the mean."""
+def _choose_slice(tensor: Tensor, as_colour: bool | None) -> Slice:
+    arrangement, kinds = tiles.arrangement_of(tensor, as_colour), axes_of(tensor).kinds
+    sample: int | None = 0
+    if arrangement.batch is not None:
+        word = of_tiles.sample_word(tensor, arrangement)
+        sample = _choose_sample(word, tensor.shape[arrangement.batch])
+    at = {
+        axis: controls.position(f"{kinds[axis].capitalize()} (axis {axis})", f"at{axis}", tensor.shape[axis], width=130)
+        for axis in arrangement.others(len(kinds))
+        if tensor.shape[axis] > 1
+    }
+    return Slice(sample, at, as_colour)
+
+
+def _choose_sample(word: str, count: int) -> int | None:
+    """None stands for the mean."""
+    label, key = word.capitalize(), word.replace(" ", "_")
     if count < 2:
         return 0
-    if count > 512:
-        return None if params.toggle("Mean", "mean") else params.whole(label, "sample", 0, count - 1, 0, width=130)
-    chosen = params.select(label, "sample", [*map(str, range(count)), "mean"], width=130)
+    if count > _MOST_LISTED_SAMPLES:
+        return None if controls.toggle("Mean", "mean") else controls.position(label, key, count, width=130)
+    chosen = controls.select(label, key, [*map(str, range(count)), "mean"], gone=word, width=110)
     return None if chosen == "mean" else int(chosen)
 
 
-def scale_for(view: View, tensor: Tensor, scaling: str) -> Scale | None:
+def _scale(view: View, tensor: Tensor, scaling: str) -> Scale | None:
     if scaling == "Per channel":
         return None
-    return cached.get(
-        tiles.scale_of, evenly(view.history(tensor.name), 200) if scaling == "Fixed over steps" else [tensor]
-    )
+    history = view.selection.history(tensor.name) if scaling == "Fixed over steps" else []
+    return cached.get(of_tiles.scale_of, evenly(history, 200) or [tensor])
 
 
-def _remarks(page: Tiles, dead: Sequence[int]) -> str:
-    pooled = (
-        f"Each cell stands for {page.pool[0]}×{page.pool[1]} values, "
-        "and shows their NaN or else their largest magnitude."
-        if page.pooled
-        else ""
-    )
-    return " ".join(filter(None, [f":orange[Dead: {listing(dead, 16)}.]" if dead else "", pooled]))
+def _ordered(tensor: Tensor, axis: int | None, order: str) -> list[int]:
+    return [0] if axis is None else cached.get(of_channels.ordered, tensor, axis, tiles.ORDERS.get(order, order))
 
 
-def one_tensor(
-    view: View, tensor: Tensor, axes: Axes, at: dict[int, int], sample: int | None, order: str, scaling: str
-) -> None:
-    drawn = ", ".join(
-        next((part for part, own in asdict(axes).items() if own == axis), f"at {at.get(axis, 0)}")
-        for axis in range(len(tensor.shape))
-    )
-    describe(tensor, drawn and f"drawn as {drawn}")
-    summary, scale = cached.get(stored.summary, tensor), scale_for(view, tensor, scaling)
-    count = 1 if axes.channel is None else tensor.shape[axes.channel]
-    channels = [0] if axes.channel is None else cached.get(tiles.channel_order, tensor, axes.channel, order)
-    selected = params.index("channel", count) if axes.channel is not None else None
-    each = tiles.tiles_per_page(tensor.shape, axes)
-    beside = _input_and_prediction(view, tensor, sample) if axes.batch == 0 and not tensor.is_parameter_shaped else None
-    main, side = st.columns([5, 1.15], gap="medium") if beside else (st.container(), st.empty())
+def _one_tensor(view: View, tensor: Tensor, part: Slice, order: str, scaling: str) -> None:
+    describe(tensor)
+    arrangement, limits = tiles.arrangement_of(tensor, part.as_colour), view.selection.thresholds
+    scale, every = _scale(view, tensor, scaling), _ordered(tensor, arrangement.channel, order)
+    selected = None if arrangement.channel is None else params.index("channel", len(every))
+    has_samples = arrangement.batch is not None and not tensor.role.is_parameter_shaped
+    ends = _ends(view, tensor, part.sample) if has_samples else None
+    main, side = st.columns([5, 1.15], gap="medium") if ends else (st.container(), st.empty())
     with main:
-        with st.container(horizontal=True, vertical_alignment="bottom"):
-            st.markdown(
-                figures_line(summary) + (f" :red-badge[{non_finite_line(summary)}]" if summary.non_finite else ""),
-                width="stretch",
-            )
-            page = params.page_of(
-                "channels_page", count, each, "channels", channels.index(selected) // each if selected else 0
-            )
-        shown = cached.get(_cut, tensor, axes, sample, at, channels[page.start : page.stop])
-        dead = cached.get(dead_along, tensor, axes.channel)
-        components.tiles(
-            "grid", tensor.name, shown, scale, dead, selected, lambda channel: params.put(channel=channel, range=None)
-        )
-        st.caption(
-            _remarks(shown, dead) + (" Click a channel to enlarge it." if shown.channels and selected is None else "")
-        )
-    if beside:
+        with toolbar():
+            histograms.show_statistics(cached.get(reductions.statistics, tensor))
+            shown = channels.page_of(every, tiles.tiles_per_page(tensor.shape, arrangement))
+        grid = cached.get(of_tiles.grid, tensor, part, shown, scale, limits)
+        hint = "Click a channel to enlarge it." if grid.tiles.channels and selected is None else ""
+        show.figure(grid, "grid", selected=selected, on_pick=channels.pick, hint=hint)
+    if ends:
         with side:
-            _input(beside, 128)
-            _prediction(beside, 128)
-    if selected is not None and axes.channel is not None and tensor.data.size:
-        _enlarged(
-            tensor,
-            cached.get(_cut, tensor, axes, sample, at, [selected], tiles.MOST_CELLS // 4),
-            scale,
-            axes.channel,
-            beside,
-        )
+            _show_end(ends, "input", 128)
+            _show_end(ends, "prediction", 128)
+    if selected is not None and arrangement.channel is not None and tensor.data.size:
+        channel = cached.get(of_tiles.grid, tensor, part, [selected], scale, limits, tiles.MOST_CELLS // 4)
+        _enlarged(tensor, channel, arrangement.channel, selected, ends)
 
 
-def _enlarged(tensor: Tensor, channel: Tiles, scale: Scale | None, axis: int, beside: Card | None) -> None:
-    with st.container(horizontal=True, vertical_alignment="center"):
-        st.subheader(f"Channel {channel.channels[0]}", width="content")
-        st.button(
-            "Close", on_click=lambda: params.put(channel=None, range=None), type="tertiary", icon=":material/close:"
-        )
-    given = beside.panels.get("input") if beside and min(channel.values.shape[1:3]) > 1 else None
-    large, *over, histogram = st.columns([1.2, 1, 2] if given is not None else [1, 2], gap="medium")
+def _enlarged(tensor: Tensor, grid: TileGrid, axis: int, channel: int, ends: Card | None) -> None:
+    channels.heading(channel)
+    given = ends if ends and "input" in ends.panels and min(grid.tiles.values.shape[1:3]) > 1 else None
+    large, *over, histogram = st.columns([1.2, 1, 2] if given else [1, 2], gap="medium")
     with large:
-        components.tiles(
-            "enlarged",
-            f"{tensor.name}.{channel.channels[0]}",
-            replace(channel, channels=[]),
-            scale or Scale.of(channel.values),
-            tile_size=280,
-        )
-    if given is not None:
+        show.figure(replace(grid, scale=grid.scale or Scale.of(grid.tiles.values)), "enlarged", size=280, small=True)
+    if given:
         with over[0]:
-            heat = pictures.resized(tiles.paint(channel, None)[0], *given.shape[:2])
-            components.cards(
-                "overlaid",
-                [Card(0, None, {"over the input": pictures.over(heat, given, 0.55)})],
-                ["Over the input"],
-                200,
-            )
+            show.figure(of_tiles.over_the_input(grid, given), "overlaid", size=200, small=True)
     with histogram:
-        histograms.detail(tensor, Axis(48), False, (axis, channel.channels[0]))
+        histograms.of_one_channel(tensor, axis, channel, Display(Binning(48)))
 
 
-def _card(run: Run, tensors: Sequence[Tensor], fixed: bool, sample: int) -> Card | None:
-    """The input and the prediction of the batch that the layer outputs came from."""
-    look = replace(Look.recorded(run), most_side=256)
-    batch = [tensor for tensor in tensors if tensor.name.startswith("samples/") == fixed]
-    for triplet in triplets.guess(run, batch):
-        try:
-            scored = panels.Batch(
-                run, triplet, next(tensor for tensor in batch if tensor.name == triplet.prediction), look
-            )
-        except TensorlibError:
-            continue
-        if sample < scored.size:
-            return scored.card(sample)
-    for tensor in batch:
-        if (
-            tensor.role is Role.INPUT
-            and (picture := panels.input_picture(tensor, sample, look.normalisation)) is not None
-        ):
-            return Card(sample, tensor.step, {"input": pictures.fitted(picture, look.most_side)})
-    return None
+def _ends(view: View, tensor: Tensor, sample: int | None) -> Card | None:
+    ends = [one for one in view.everything if one.role.is_at_an_end and one.step in (tensor.step, None)]
+    return None if sample is None else cached.get(of_predictions.ends_of, view.run, tensor, ends, sample)
 
 
-def _input_and_prediction(view: View, tensor: Tensor, sample: int | None) -> Card | None:
-    ends = [
-        one
-        for one in view.everything
-        if one.role in (Role.INPUT, Role.TARGET, Role.PREDICTION) and one.step in (tensor.step, None)
-    ]
-    return None if sample is None else cached.get(_card, view.run, ends, tensor.name.startswith("samples/"), sample)
+def _show_end(card: Card | None, end: Literal["input", "prediction"], side: int) -> None:
+    if found := of_predictions.one_end(card, end):
+        show.figure(found, end, size=side, small=True)
 
 
-def _input(card: Card | None, side: int) -> None:
-    if card and "input" in card.panels:
-        components.cards("input", [Card(card.sample, card.step, {"input": card.panels["input"]})], ["Input"], side)
-
-
-def _prediction(card: Card | None, side: int) -> None:
-    if card and (card.top or "prediction" in card.panels):
-        own = {name: pixels for name, pixels in card.panels.items() if name == "prediction"}
-        components.cards("prediction", [replace(card, panels=own)], ["Prediction"], side)
-
-
-def whole_network(view: View, layers: Sequence[Tensor], sample: int | None, order: str, scaling: str) -> None:
-    card = _input_and_prediction(view, layers[0], sample)
+def _whole_network(view: View, outputs: Sequence[Tensor], sample: int | None, order: str, scaling: str) -> None:
+    ends = _ends(view, outputs[0], sample)
     with toolbar():
-        _input(card, 112)
-        page = params.page_of("layers_page", len(layers), _NETWORK_LAYERS, "layers")
-    for at, tensor in enumerate(layers[page.start : page.stop]):
+        _show_end(ends, "input", 112)
+        page = controls.page_of("layers_page", len(outputs), _NETWORK_LAYERS, "layers")
+    for at, tensor in enumerate(outputs[page.start : page.stop]):
         name, picture = st.columns([1, 6], vertical_alignment="center")
-        with name:
-            st.button(
-                code(tensor.label.removeprefix("activations/")),
-                f"open_layer_{at}",
-                type="tertiary",
-                on_click=choose_tensor,
-                args=[tensor.name],
-                kwargs={"view": None},
-            )
+        opened = {"tensor": tensor.name, "view": None}
+        label = code(tensor.label.removeprefix("activations/"))
+        name.button(label, f"open_layer_{at}", type="tertiary", on_click=params.put, kwargs=opened)
         with picture, explaining():
-            axes = tiles.guess_axes(tensor)
-            most = _NETWORK_CHANNELS if axes.rows is not None else 256
-            channels = [0] if axes.channel is None else cached.get(tiles.channel_order, tensor, axes.channel, order)
-            own = None if sample is None else min(sample, tensor.shape[axes.batch] - 1) if axes.batch is not None else 0
-            shown = cached.get(_cut, tensor, axes, own, {}, channels[:most], tiles.MOST_CELLS // len(page))
-            dead = cached.get(dead_along, tensor, axes.channel)
-            components.tiles(f"layer_{at}", tensor.name, shown, scale_for(view, tensor, scaling), dead, tile_size=48)
-            facts = [
+            arrangement = tiles.arrangement_of(tensor)
+            count = 1 if arrangement.batch is None else tensor.shape[arrangement.batch]
+            own = sample if sample is None or sample < count else 0
+            every = _ordered(tensor, arrangement.channel, order)
+            shown = every[: _NETWORK_DOTS if arrangement.rows is None else _NETWORK_CHANNELS]
+            scale, cells = _scale(view, tensor, scaling), tiles.MOST_CELLS // len(page)
+            grid = cached.get(of_tiles.grid, tensor, Slice(own), shown, scale, view.selection.thresholds, cells)
+            show.figure(grid, f"layer_{at}", size=48, small=True)
+            facts = remarks_of(
                 shape_text(tensor.shape),
-                f"{most} of {len(channels)} channels" * (len(channels) > most),
-                "pooled" * shown.pooled,
-            ]
-            name.caption(" · ".join(filter(None, [*facts, f":orange[{len(dead)} dead]" * bool(dead)])))
-    _prediction(card, 112)
+                None if own == sample else "first sample",
+                f"{len(shown)} of {len(every)} channels" if len(shown) < len(every) else None,
+                "pooled" if grid.tiles.pooled else None,
+                f":orange[{len(grid.dead)} dead]" if grid.dead else None,
+            )
+            name.caption(" · ".join(facts))
+    _show_end(ends, "prediction", 112)
 
 
-def play_control(view: View) -> None:
+def _play_control(view: View) -> None:
+    playing = params.is_playing()
+
     def toggle() -> None:
-        st.session_state["playing"] = not st.session_state.get("playing")
-        if st.session_state["playing"] and view.step == view.steps[-1]:
+        params.play(not playing)
+        if not playing and view.step == view.steps[-1]:
             params.put(step=view.steps[0])
 
     if len(view.steps) > 1:
-        playing = st.session_state.get("playing")
-        st.button(
-            "Pause" if playing else "Play",
-            key="play",
-            on_click=toggle,
-            icon=f":material/{'pause' if playing else 'play_arrow'}:",
-        )
+        label, icon = ("Pause", ":material/pause:") if playing else ("Play", ":material/play_arrow:")
+        st.button(label, key="play", on_click=toggle, icon=icon)
 
 
-def play_on(view: View) -> None:
-    """At the end of the page, once this step has been drawn."""
-    if st.session_state.get("playing"):
+def _play_on(view: View) -> None:
+    """Moves on a step, once this one has been drawn."""
+    if params.is_playing():
         later = [step for step in view.steps if step > (view.step or 0)]
-        st.session_state["playing"] = bool(later)
+        params.play(bool(later))
         if later:
             time.sleep(_PLAY_SECONDS)
             params.put(step=later[0])

@@ -1,65 +1,56 @@
 """The sections of the predictions page."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import re
+from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import streamlit as st
 
-from tensorlib.export import files
-from tensorlib.imaging import colours, raster
-from tensorlib.imaging.colours import Scale
-from tensorlib.imaging.pictures import PRESETS, Normalisation
-from tensorlib.model import TASKS, Array, Progress, Role, Skipped
-from tensorlib.predictions import metrics, triplets
-from tensorlib.predictions.metrics import Scores
-from tensorlib.predictions.panels import Batch, Card, Look
-from tensorlib.predictions.triplets import Triplet
-from tensorlib.reduce import stored
-from tensorlib.run import Run, evenly
-from tensorlib.tensors import Tensor
-from tensorlib.text import number, plural
-from tensorlib.ui import cached, charts, components, params, tables
+from tensorlib.analysis.predictions import metrics
+from tensorlib.analysis.predictions.metrics import Scores
+from tensorlib.core.meaning import TASKS, Role
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import number, plural
+from tensorlib.figures import colours, of_predictions
+from tensorlib.figures.of_predictions import Scored
+from tensorlib.figures.panels import Look
+from tensorlib.figures.pixels import PRESETS, Normalisation
+from tensorlib.semantics.task import Triplet, triplet_around, triplets_among
+from tensorlib.ui import cached, controls, corrections, params, show
 from tensorlib.ui.view import View, toolbar
-from tensorlib.ui.views import labels
+from tensorlib.ui.views import label_files
 
 _NONE = "none"
-_MOST_CLASSES = 40  # In the confusion matrix and the legend.
-_STRIP_STEPS = 12
-_TITLES = {"accuracy": "Accuracy", "miou": "Mean IoU", "pixel_accuracy": "Pixel accuracy", "abs_rel": "Abs. rel. error"}
-_TITLES |= {"rmse": "RMSE", "delta1": "δ < 1.25", "psnr": "PSNR, dB", "mae": "Mean abs. error"}
+_MOST_OPTIONS = 5000
 
 
 def choose_triplet(view: View) -> tuple[Triplet, Tensor] | None:
-    whole = {tensor.name: tensor for tensor in view.everything if tensor.has_values and tensor.shape}
-    guesses = [guess.prediction for guess in triplets.guess(view.run, view.everything)]
-    likely = [name for name in guesses if any(tensor.name == name for tensor in view.tensors)] or guesses
-    options = list(
-        dict.fromkeys([*likely, *(name for name, tensor in whole.items() if not tensor.is_parameter_shaped)])
-    )[:5000]
-    name = params.select(
-        "Prediction",
-        "prediction",
-        options if likely else [_NONE, *options],
-        gone="prediction",
-        width=340,
-        clears=["task", "target", "input", "cell", "follow", "samples_page"],
-    )
-    if name not in whole:
+    readable = {tensor.name: tensor for tensor in view.everything if tensor.has_values and tensor.shape}
+    guesses = [guess.prediction for guess in triplets_among(view.run, view.everything)]
+    matches = {tensor.name for tensor in view.tensors}
+    likely = [name for name in guesses if name in matches] or guesses
+    others = [name for name, tensor in readable.items() if not tensor.role.is_parameter_shaped]
+    options = list(dict.fromkeys([*(likely or [_NONE]), *others]))[:_MOST_OPTIONS]
+    about_it = ["task", "target", "input", "cell", "follow", "samples_page", "mask"]
+    name = controls.select("Prediction", "prediction", options, gone="prediction", width=340, clears=about_it)
+    if name not in readable:
         return None
-    with_steps = [tensor for tensor in whole.values() if tensor.step in (whole[name].step, None)]
-    guess, names = (
-        triplets.around(view.run, whole[name], with_steps),
-        [_NONE, *(t.name for t in with_steps if t.role is not Role.GRADIENT)],
-    )
-    task = params.select("Task", "task", TASKS, guess.task, width=160, clears=["cell"])
+    params.pin("prediction", name)  # Otherwise a filter could put another in its place, under this one's target.
+    prediction = readable[name]
+    beside = {name: tensor for name, tensor in readable.items() if tensor.step in (prediction.step, None)}
+    guess = triplet_around(view.run, prediction, list(beside.values()))
+    task = controls.select("Task", "task", TASKS, guess.task, width=160, clears=["cell", "samples_page"])
+    names = [_NONE, *(name for name, tensor in beside.items() if tensor.role is not Role.GRADIENT)]
     with st.popover("Tensors", icon=":material/swap_horiz:"):
-        target, given = (
-            params.select(key.title(), key, names, own or _NONE)
-            for key, own in (("target", guess.target), ("input", guess.input))
+        target = controls.select(
+            "Target", "target", names, guess.target or _NONE, gone="target", clears=["cell", "samples_page"]
         )
-    return Triplet(task, name, None if target == _NONE else target, None if given == _NONE else given), whole[name]
+        given = controls.select("Input", "input", names, guess.input or _NONE, gone="input")
+        for end, own in {"prediction": name, "target": target, "input": given}.items():
+            if own in beside:
+                with st.expander(f"Role and axes of the {end}", type="compact"):
+                    corrections.editor(beside[own], end)
+    return Triplet(task, name, None if target == _NONE else target, None if given == _NONE else given), prediction
 
 
 def choose_look(view: View, task: str) -> Look:
@@ -67,181 +58,95 @@ def choose_look(view: View, task: str) -> Look:
     with st.popover("Display", icon=":material/tune:"):
         look = replace(look, normalisation=_normalisation(look.normalisation))
         if task in ("classification", "segmentation"):
-            names = labels.choose("Class names", "classes", view.run, None, None, lambda: None)
+            names = label_files.choose("Class names", "classes", view.run, None, None, lambda: None)
         if task == "segmentation":
-            opacity = params.slider("Opacity over the input, %", "opacity", range(0, 101, 10), 70) / 100
-            ignore = params.text("Ignore label", "ignore", placeholder="255, or none")
-            palette = params.text("Palette", "palette", placeholder="black #e69f00 teal …")
-            ignored = (
-                None if ignore == _NONE else int(ignore) if ignore.removeprefix("-").isdecimal() else metrics.IGNORE
-            )
-            look = replace(look, opacity=opacity, ignore=ignored, palette=colours.parse_palette(palette))
+            opacity = controls.slider("Opacity over the input, %", "opacity", range(0, 101, 10), 70) / 100
+            ignore = controls.text("Ignore label", "ignore", placeholder="255, or none")
+            palette = controls.text("Palette", "palette", placeholder="black #e69f00 teal …")
+            look = replace(look, opacity=opacity, ignore=_ignored(ignore), palette=colours.parse_palette(palette))
         if task == "depth":
-            colour_map = params.select("Colour map", "colours", ["magma", "viridis", "cividis", "jet", "grey"])
-            most = params.typed_numbers("Maximum depth", "max_depth", placeholder="The target's")
+            colour_map = controls.select("Colour map", "colours", ["magma", "viridis", "cividis", "jet", "grey"])
+            most = controls.typed_numbers("Maximum depth", "max_depth", placeholder="The target's")
             look = replace(
                 look,
                 colour_map=colour_map,
                 max_depth=most[0] if most and most[0] > 0 else None,
-                log_depth=params.toggle("Log scale", "log"),
+                log_depth=controls.toggle("Log scale", "log"),
             )
     if task in ("classification", "segmentation") and (chosen := names()):
         return replace(look, class_names=tuple(chosen.names))
     return replace(look, class_names=()) if params.get("classes") == _NONE else look
 
 
+def _ignored(typed: str) -> int | None:
+    if typed == _NONE:
+        return None
+    return int(typed) if re.fullmatch("-?[0-9]{1,18}", typed) else metrics.IGNORE
+
+
 def _normalisation(recorded: Normalisation) -> Normalisation:
     with st.container(horizontal=True):
-        source = params.select(
+        source = controls.select(
             "De-normalise by", "normalise", [*(["recorded"] if recorded.mean else []), "range", *PRESETS, "typed"]
         )
-        order = params.select("Colours", "colour_order", ["RGB", "BGR", "grey"])
-        channels = params.select("Channels", "channels", ["guessed", "first", "last"])
+        order = controls.select("Colours", "colour_order", ["RGB", "BGR", "grey"])
     mean, std = (recorded.mean, recorded.std) if source == "recorded" else PRESETS.get(source, ((), ()))
     if source == "typed":
         with st.container(horizontal=True):
-            mean, std = params.typed_numbers("Mean", "mean") or (0.0,), params.typed_numbers("Std", "std") or (1.0,)
-    return Normalisation(tuple(mean), tuple(std), order, None if channels == "guessed" else channels == "last")
+            mean, std = controls.typed_numbers("Mean", "mean") or (0.0,), controls.typed_numbers("Std", "std") or (1.0,)
+    return Normalisation(tuple(mean), tuple(std), order)
 
 
-@dataclass(frozen=True, eq=False)
-class Scored:
-    """A batch without its pictures."""
-
-    size: int
-    scores: Scores | None
-    labels: tuple[Array, Array] | None  # Of a classification: targets and predictions.
-    classes: list[int]
-    depth_scale: Scale | None
-    binary_mask: bool
-
-
-def _scored(run: Run, triplet: Triplet, prediction: Tensor, look: Look) -> Scored:
-    batch = Batch(run, triplet, prediction, look)
-    wanted, segmenting = batch.answers.wanted, triplet.task == "segmentation"
-    pairs = (wanted, batch.answers.predicted) if triplet.task == "classification" and wanted is not None else None
-    binary = segmenting and wanted is not None and metrics.is_binary_mask(wanted)
-    return Scored(
-        batch.size, batch.scores, pairs, batch.classes_present() if segmenting else [], batch.depth_scale, binary
-    )
-
-
-def _cards(run: Run, triplet: Triplet, prediction: Tensor, look: Look, samples: Sequence[int]) -> list[Card]:
-    batch = Batch(run, triplet, prediction, look)
-    return [batch.card(sample) for sample in samples if sample < batch.size]
-
-
-def _strip(
-    run: Run, triplet: Triplet, history: Sequence[Tensor], look: Look, sample: int, progress: Progress
-) -> list[Card]:
-    found = stored.for_each(lambda prediction: _cards(run, triplet, prediction, look, [sample]), history, progress)
-    return [card for cards in found if not isinstance(cards, Skipped) for card in cards]
-
-
-def show(view: View, triplet: Triplet, prediction: Tensor, look: Look) -> None:
-    scored = cached.get(_scored, view.run, triplet, prediction, look, doing="Scoring")
+def scores_and_samples(view: View, triplet: Triplet, prediction: Tensor, look: Look) -> None:
+    scored = cached.get(of_predictions.scored, view.run, triplet, prediction, look, doing="Scoring")
     question = "The target holds only 0 and 255. 255 means"
-    if scored.binary_mask and params.segments(question, "mask", ["Ignore", "Foreground"]) == "Foreground":
+    if scored.binary_mask and controls.segments(question, "mask", ["Ignore", "Foreground"]) == "Foreground":
         look = replace(look, ignore=None)
-        scored = cached.get(_scored, view.run, triplet, prediction, look, doing="Scoring")
+        scored = cached.get(of_predictions.scored, view.run, triplet, prediction, look, doing="Scoring")
     if scored.scores:
-        _metrics(view, triplet, scored.scores, scored.size, look)
+        _metrics(prediction, scored.scores)
+        _charts(view, triplet, prediction, scored.scores, look)
     else:
         st.caption("There is no target, so nothing is scored. Choose one under Tensors.")
     followed = _samples(view, triplet, prediction, look, scored)
-    history = [tensor for tensor in view.history(prediction.name) if tensor.step is not None]
-    if len(history) > 1 and followed is not None:
+    if followed is not None and len(view.selection.history(prediction.name)) > 1:
         st.subheader(f"Sample {followed} through training")
-        strip = cached.get(_strip, view.run, triplet, evenly(history, _STRIP_STEPS), look, followed, cached.PROGRESS)
-        last = "input" if triplet.task == "classification" else "prediction"
-        strip = [
-            replace(card, panels={key: pixels for key, pixels in card.panels.items() if key == last}) for card in strip
-        ]
-        now = next((at for at, card in enumerate(strip) if card.step == prediction.step), None)
-        components.cards(
-            "strip",
-            strip,
-            [f"step {card.step:,}" for card in strip],
-            88,
-            now,
-            lambda at: params.put(step=strip[at].step),
-        )
-        if not prediction.name.startswith("samples/"):
-            st.caption("This is a position in each step's batch, which may hold other samples from step to step.")
+        over_steps = view.selection.over_steps()
+        strip = cached.get(of_predictions.through_training, over_steps, triplet, look, followed, cached.PROGRESS)
+        steps = [card.step for card in strip.cards]
+        now = steps.index(prediction.step) if prediction.step in steps else None
+        show.figure(strip, "strip", size=88, selected=now, on_pick=lambda at: params.put(step=steps[at]))
 
 
-def _metrics(view: View, triplet: Triplet, scores: Scores, size: int, look: Look) -> None:
+def _metrics(prediction: Tensor, scores: Scores) -> None:
     with st.container(horizontal=True, gap="large", vertical_alignment="bottom"):
-        for key, title in _TITLES.items():
+        for key, title in of_predictions.METRIC_TITLES.items():
             if key in scores.metrics:
                 st.metric(title, number(scores.metrics[key], 4), width="content")
-        st.metric("Samples", f"{size:,}", width="content")
+        st.metric("Samples", f"{len(scores.badness):,}", width="content")
         st.space("stretch")
-        tables.download(
-            "samples",
-            [{"sample": at, **{key: float(own[at]) for key, own in scores.by_sample.items()}} for at in range(size)],
-        )
-    history = cached.get(
-        triplets.over_steps,
-        view.run,
-        triplet,
-        view.mode,
-        view.worker,
-        look.ignore,
-        cached.PROGRESS,
-        doing="Scoring every step",
-    )
-    keys = list(history[0][1]) if len(history) > 1 else []
-    by_class = triplet.task in ("classification", "segmentation")
-    columns = st.columns(max(len(keys) + by_class, 2), gap="medium")
-    for column, key in zip(columns, keys, strict=False):
+        build = partial(of_predictions.sample_scores, prediction, scores)
+        show.save_menu("sample_scores", of_predictions.sample_scores_title(prediction), build, "Scores of every sample")
+
+
+def _charts(view: View, triplet: Triplet, prediction: Tensor, scores: Scores, look: Look) -> None:
+    arguments = view.selection.over_steps(), triplet, look.ignore, cached.PROGRESS
+    curves = cached.get(of_predictions.metrics_over_steps, *arguments, doing="Scoring every step")
+    has_classes = triplet.task in ("classification", "segmentation")
+    columns = st.columns(max(len(curves) + int(has_classes), 2), gap="medium")
+    for column, curve in zip(columns, curves, strict=False):
         with column:
-            curve = [step for step, _ in history], [figures[key] for _, figures in history]
-            charts.show(charts.lines({key: curve}, f"{_TITLES[key]} over steps"))
-    if by_class:
-        with columns[len(keys)]:
-            (_confusion if triplet.task == "classification" else _overlaps)(scores, look)
+            show.figure(curve, f"metric_{curve.y_title}", heading=f"{curve.title.what} over steps")
+    if triplet.task == "segmentation":
+        with columns[len(curves)]:
+            show.figure(of_predictions.overlaps(prediction, scores, look), "overlaps", heading="IoU by class")
+    elif has_classes and (matrix := of_predictions.confusion(prediction, scores, look)):
 
+        def list_cell(cell: list[int]) -> None:
+            params.put(cell=f"{matrix.down.keys[cell[0]]} {matrix.across.keys[cell[1]]}", samples_page=None)
 
-def _confusion(scores: Scores, look: Look) -> None:
-    wanted, predicted, counts = scores.confusion.T
-    present = sorted({*wanted.tolist(), *predicted.tolist()})
-    mistakes = {
-        label: int(counts[(wanted != predicted) & ((wanted == label) | (predicted == label))].sum())
-        for label in present
-    }
-    shown = sorted(sorted(present, key=lambda label: -mistakes[label])[:_MOST_CLASSES])
-    if not shown:
-        return
-    matrix = np.zeros((len(shown), len(shown)))
-    for target, answer, count in scores.confusion.tolist():
-        if target in shown and answer in shown:
-            matrix[shown.index(target), shown.index(answer)] = count
-    names = [look.class_name(label) for label in shown]
-    components.heat_map(
-        "confusion",
-        "samples",
-        matrix,
-        Scale(0, max(float(matrix.max()), 1)),
-        ("target", names),
-        ("predicted", names),
-        matrix == 0,
-        lambda cell: params.put(cell=f"{shown[cell[0]]} {shown[cell[1]]}", samples_page=None),
-        write_values=True,
-    )
-    if len(shown) < len(present):
-        st.caption(f"The {len(shown)} most confused of {len(present):,} classes.")
-
-
-def _overlaps(scores: Scores, look: Look) -> None:
-    known = sorted((iou, label) for label, iou in enumerate(scores.metrics["iou"]) if iou is not None)
-    rows = [
-        {"name": look.class_name(label), "value": iou, "colour": f"rgb{colours.class_colour(label, look.palette)}"}
-        for iou, label in known
-    ]
-    charts.show(
-        charts.ranking(rows[:20], "IoU by class" if len(rows) <= 20 else f"IoU of the worst 20 of {len(rows)} classes")
-    )
+        with columns[len(curves)]:
+            show.figure(matrix, "confusion", on_pick=list_cell)
 
 
 def _samples(view: View, triplet: Triplet, prediction: Tensor, look: Look, scored: Scored) -> int | None:
@@ -249,42 +154,18 @@ def _samples(view: View, triplet: Triplet, prediction: Tensor, look: Look, score
     cell = params.numbers("cell") if scored.labels else ()
     with toolbar():
         st.subheader("Samples", width="stretch")
-        worst_first = (
-            scored.scores
-            and params.segments("Order", "order", ["Worst first", "In order"], label_visibility="collapsed")
-            == "Worst first"
-        )
-        order = scored.scores.worst_first if scored.scores and worst_first else np.arange(scored.size)
-        if scored.labels and len(cell) == 2:
-            order = order[(scored.labels[0][order] == cell[0]) & (scored.labels[1][order] == cell[1])]
-            st.button(
-                f"Show all, not {plural(len(order), 'sample')} of one cell",
-                on_click=lambda: params.put(cell=None),
-                icon=":material/close:",
-            )
-        page = params.page_of("samples_page", len(order), 14 if triplet.task == "classification" else 4, "samples")
-    cards = cached.get(_cards, view.run, triplet, prediction, look, order[page.start : page.stop].tolist())
+        orders = ["Worst first", "In order"]
+        by = controls.segments("Order", "order", orders, label_visibility="collapsed") if scored.scores else None
+        order = scored.samples(by == "Worst first", cell)
+        if len(cell) == 2:
+            label = f"Show all, not {plural(len(order), 'sample')} of one cell"
+            st.button(label, on_click=lambda: params.put(cell=None, samples_page=None), icon=":material/close:")
+        page = controls.page_of("samples_page", len(order), 14 if triplet.task == "classification" else 4, "samples")
+    shown = order[page.start : page.stop]
     followed = params.index("follow", scored.size)
-    followed = cards[0].sample if followed is None and cards else followed
-    legend = [
-        ("ignored", colours.rgb(colours.HOLE))
-        if label == look.ignore
-        else (look.class_name(label), colours.class_colour(label, look.palette))
-        for label in scored.classes[:200]
-    ] + ([("no depth", colours.rgb(colours.HOLE))] if scored.depth_scale else [])
-    components.cards(
-        "samples",
-        cards,
-        [f"sample {card.sample}" for card in cards],
-        112,
-        next((at for at, c in enumerate(cards) if c.sample == followed), None),
-        lambda at: params.put(follow=cards[at].sample),
-        legend,
-        scored.depth_scale,
-    )
-    pictures = [(f"{card.sample} {title}", pixels) for card in cards for title, pixels in card.panels.items()]
-    if pictures:
-        captions, pixels = zip(*pictures, strict=True)
-        sheet = partial(raster.sheet, files.caption(prediction), "", pixels, captions, scored.depth_scale)
-        st.download_button("PNG", sheet, "samples.png", on_click="ignore", type="tertiary", icon=":material/download:")
+    if followed is None and shown:
+        followed = shown[0]
+    cards = cached.get(of_predictions.samples, view.run, triplet, prediction, look, shown)
+    selected = shown.index(followed) if followed in shown else None
+    show.figure(cards, "samples", selected=selected, on_pick=lambda at: params.put(follow=shown[at]))
     return followed

@@ -97,10 +97,8 @@ function canvasFigure(component, layout) {
     const hit = current?.at(event.offsetX, event.offsetY);
     if (hit?.value !== undefined && component.data.pickable && !canvas.dragged) pick(component, hit.value);
   };
-  element(root, "button", "save", "Save PNG").onclick = () =>
-    Object.assign(document.createElement("a"), { href: canvas.toDataURL(), download: `${component.data.file}.png` }).click();
   canvas.setAttribute("role", "img");
-  canvas.setAttribute("aria-label", component.data.file);
+  canvas.setAttribute("aria-label", component.data.name);
   root.observer = new ResizeObserver(() => root.clientWidth !== drawnWidth && requestAnimationFrame(render));
   root.observer.observe(root);
   render();

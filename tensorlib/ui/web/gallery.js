@@ -1,7 +1,7 @@
 function draw(component) {
   const { cards, log, large, selected } = component.data;
   const grid = element(freshRoot(component), "div", large ? "grid large" : "grid");
-  for (const { id, title, counts, ends, outside, figures, alert } of cards) {
+  for (const { id, title, counts, ends, outside, statistics, alert } of cards) {
     const card = element(grid, "div", id === selected ? "card selected" : "card");
     card.title = title;
     makePickable(component, card, id);
@@ -16,8 +16,8 @@ function draw(component) {
     const axis = element(card, "div", "row muted");
     element(axis, "span", outside[0] ? "alert" : "", outside[0] ? `◂ ${outside[0]} below ${ends[0]}` : ends[0]);
     element(axis, "span", outside[1] ? "alert" : "", outside[1] ? `${outside[1]} above ${ends[1]} ▸` : ends[1]);
-    const table = element(card, "div", "figures");
-    for (const [name, value] of figures) {
+    const table = element(card, "div", "statistics");
+    for (const [name, value] of statistics) {
       const row = element(table, "div", "row");
       element(row, "span", "muted", name);
       element(row, "span", "", value);

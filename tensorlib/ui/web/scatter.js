@@ -1,10 +1,10 @@
 const HEIGHT = 540, MARGIN = 36, MOST_LABELS = 80;
 
 function draw(component) {
-  const { labels, palette, marked, legend, colouredBy, file } = component.data;
+  const { labels, palette, marked, legend, colouredBy, map } = component.data;
   const points = floatsOf(component.data.points), groups = bytesOf(component.data.groups), count = labels.length;
   const parent = component.parentElement;
-  if (parent.view?.file !== file) parent.view = { file, zoom: 1, x: 0, y: 0 };
+  if (parent.view?.map !== map) parent.view = { map, zoom: 1, x: 0, y: 0 };
   const view = parent.view, fills = palette.map((colour) => `rgb(${colour})`);
   const byGroup = palette.map(() => []);
   groups.forEach((group, at) => byGroup[group].push(at));

@@ -1,0 +1,88 @@
+"""A matrix's rows as points in a plane."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorlib.analysis.embeddings.matrices import blocks_of, vectors
+from tensorlib.core.data import Array
+from tensorlib.core.errors import TensorlibError, require
+from tensorlib.core.tensor import Tensor
+from tensorlib.reduce import reductions
+from tensorlib.reduce.reductions import cached_on_disk
+
+TSNE_ROWS = 5000
+
+
+@dataclass(frozen=True, eq=False)
+class Plane:
+    centre: Array
+    directions: Array  # (width, 2)
+    explained: float
+
+
+@cached_on_disk(Plane)
+def principal_axes(tensor: Tensor) -> Plane:
+    matrix = vectors(tensor)
+    sound = np.isfinite(matrix).all(1)
+    matrix = matrix if sound.all() else matrix[sound] if sound.any() else np.zeros((1, matrix.shape[1]))
+    centre = matrix.mean(0, dtype=np.float64)
+    if matrix.shape[1] > len(matrix) >= 2:
+        _, singular, turned = np.linalg.svd(matrix - centre, full_matrices=False)
+        variances, directions = singular**2, turned[:2].T
+    else:
+        variances, directions = np.linalg.eigh(
+            sum((centred := block - centre).T @ centred for block in blocks_of(matrix))
+        )
+        variances, directions = variances[::-1], directions[:, :-3:-1]
+    directions = directions * np.sign(directions[np.abs(directions).argmax(0), [0, 1]])  # A sign that doesn't flip.
+    return Plane(centre, directions, float(variances[:2].sum() / variances.sum()) if variances.sum() else 0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    method: str
+    rows: Array  # The rows that are finite, and so have a place.
+    points: Array  # Of shape (rows, 2).
+    norms: Array
+    corners: Array  # The lowest and the highest coordinates to have in view.
+    described: str = ""
+
+
+def _corners(points: Array) -> Array:
+    return np.stack([points.min(0), points.max(0)]) if len(points) else np.zeros((2, 2))
+
+
+def pca(tensor: Tensor, history: Sequence[Tensor]) -> Map:
+    """In the plane of the tensor's last finite step, so that the map holds still while the rows move."""
+    finite = (one for one in reversed(history) if not reductions.statistics(one).non_finite)
+    anchor = next(finite, history[-1])
+    plane = principal_axes(anchor)
+    found = _projected(tensor, plane)
+    framing = found if anchor.ref == tensor.ref else _projected(anchor, plane)
+    steady = f", on the axes of step {anchor.step:,}" if len(history) > 1 else ""
+    described = f"The two directions hold {plane.explained:.0%} of the variance{steady}."
+    return replace(found, corners=framing.corners if len(framing.rows) else found.corners, described=described)
+
+
+def _projected(tensor: Tensor, plane: Plane) -> Map:
+    with np.errstate(all="ignore"):
+        blocks = blocks_of(vectors(tensor))
+        points = np.concatenate([(block - plane.centre) @ plane.directions for block in blocks])
+        norms = np.concatenate([np.sqrt(np.einsum("ij,ij->i", block, block, dtype=np.float64)) for block in blocks])
+    rows = np.flatnonzero(np.isfinite(points).all(1))
+    return Map("PCA", rows, points[rows], norms[rows], _corners(points[rows]))
+
+
+def tsne(tensor: Tensor) -> Map:
+    """Of the first rows, which in a vocabulary are the commonest."""
+    manifold = require("sklearn.manifold", "tsne", "A t-SNE map")
+    matrix = vectors(tensor)[:TSNE_ROWS]
+    rows = np.flatnonzero(np.isfinite(matrix).all(1))
+    if len(rows) < 5 or not np.ptp(matrix[rows], axis=0).any():
+        raise TensorlibError(f"{tensor.name} has too few distinct finite rows for t-SNE. Use the PCA map.")
+    points = manifold.TSNE(perplexity=min(30, (len(rows) - 1) / 3), max_iter=500, random_state=0).fit_transform(
+        matrix[rows]
+    )
+    return Map("t-SNE", rows, points, np.linalg.norm(matrix[rows], axis=1), _corners(points))

@@ -1,0 +1,69 @@
+"""Statistics as rows, and scalars as curves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorlib.core.data import Progress, no_progress
+from tensorlib.core.entry import Skipped
+from tensorlib.core.run import Run
+from tensorlib.core.summary import Summary
+from tensorlib.core.tensor import Tensor
+from tensorlib.reduce import reductions, summaries
+from tensorlib.reduce.passes import as_float
+
+COUNTS = ("count", "nan", "posinf", "neginf", "zeros")
+STATISTICS = ("min", "max", "mean", "std")
+Row = dict[str, Any]
+
+
+def row(tensor: Tensor, summary: Summary, channel: int | None = None) -> Row:
+    """What a file didn't keep is None."""
+    shape = tensor.entry.content.shape
+    return {
+        "name": tensor.name,
+        "step": tensor.step,
+        **({} if channel is None else {"channel": channel}),
+        "shape": None if shape is None else list(shape),
+        "dtype": tensor.entry.content.dtype,
+        **{
+            key: getattr(summary, key) if summary.counted or (key == "count" and summary.count) else None
+            for key in COUNTS
+        },
+        **{key: getattr(summary, key) for key in STATISTICS},
+        "role": tensor.role.value,
+        "mode": tensor.frame.mode,
+        "worker": tensor.frame.worker,
+    }
+
+
+def statistics(
+    tensors: Sequence[Tensor], axis: int | None = None, progress: Progress = no_progress
+) -> tuple[list[Row], list[Skipped]]:
+    def rows(tensor: Tensor) -> list[Row]:
+        if axis is None:
+            return [row(tensor, reductions.statistics(tensor))]
+        return [
+            row(tensor, summary, channel) for channel, summary in enumerate(summaries.of_channels(tensor.data, axis, 1))
+        ]
+
+    results = reductions.for_each(rows, tensors, progress)
+    skipped = [result for result in results if isinstance(result, Skipped)]
+    return [one for result in results if not isinstance(result, Skipped) for one in result], skipped
+
+
+def curves(run: Run, names: Sequence[str], worker: str | None) -> dict[tuple[str, str], tuple[list[int], list[float]]]:
+    """Scalars over steps, by name and mode."""
+    found = {}
+    modes: list[str | None] = [*run.modes()]
+    for name in names:
+        for mode in modes or [None]:
+            history = [
+                tensor for tensor in run.history(name, mode, worker) if tensor.step is not None and tensor.is_scalar
+            ]
+            values = reductions.for_each(lambda tensor: float(as_float(tensor.data.read()).item()), history)
+            points = [
+                (t.step or 0, value) for t, value in zip(history, values, strict=True) if isinstance(value, float)
+            ]
+            if points:
+                found[name, mode or ""] = [step for step, _ in points], [value for _, value in points]
+    return found

@@ -1,0 +1,119 @@
+"""A model layer by layer, at one step."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorlib.analysis.weights import measures
+from tensorlib.core.data import Progress, is_integer, no_progress
+from tensorlib.core.entry import Skipped
+from tensorlib.core.meaning import Role
+from tensorlib.core.selection import Thresholds
+from tensorlib.core.summary import Summary
+from tensorlib.core.tensor import Tensor
+from tensorlib.reduce import reductions
+from tensorlib.semantics.axes import axes_of, channel_axis, is_depthwise
+from tensorlib.semantics.network import bias_of, network_of
+
+
+@dataclass(frozen=True)
+class LayerHealth:
+    name: str
+    weight_name: str
+    module: str
+    shape: tuple[int, ...]
+    parameters: int
+    axes: str
+    kind: str
+    depth: int | None
+    depthwise: bool
+    weight: Summary
+    bias: Summary | None
+    dead: list[int] | None  # None where the weight has no channels to judge.
+
+
+def weights_among(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Where no name says "weight", any unexplained matrix may be one."""
+    named = [tensor for tensor in tensors if tensor.role is Role.WEIGHT]
+    return named or [tensor for tensor in tensors if tensor.role is Role.UNKNOWN and len(tensor.shape) >= 2]
+
+
+def dead_in(tensor: Tensor, limits: Thresholds) -> list[int]:
+    """The channels to mark in a picture: a weight's dead ones, or those of any other tensor that are all zeros."""
+    axis = axes_of(tensor).named_channel
+    if axis is None or not tensor.is_matrix:
+        return []
+    if tensor.role is Role.WEIGHT:
+        return measures.dead_channels(tensor, limits)
+    channels = reductions.channels(tensor, axis)
+    return np.flatnonzero((channels.zeros == channels.each) & (channels.each > 1)).tolist()
+
+
+def layer_health(
+    weights: Sequence[Tensor], limits: Thresholds, progress: Progress = no_progress
+) -> list[LayerHealth | Skipped]:
+    def described(weight: Tensor) -> LayerHealth:
+        layer, bias = network_of(weight).layer_of(weight.name), bias_of(weight)
+        of_weight, of_bias = reductions.statistics(weight), reductions.statistics(bias) if bias else None
+        return LayerHealth(
+            layer.name,
+            weight.name,
+            weight.entry.module,
+            weight.shape,
+            parameters=of_weight.count + (of_bias.count if of_bias else 0),
+            axes=", ".join(axes_of(weight).kinds) if len(weight.shape) >= 2 else "",
+            kind=layer.kind,
+            depth=layer.depth,
+            depthwise=is_depthwise(weight),
+            weight=of_weight,
+            bias=of_bias,
+            dead=measures.dead_channels(weight, limits) if weight.is_matrix else None,
+        )
+
+    return reductions.for_each(described, weights, progress)
+
+
+def totals(found: Sequence[LayerHealth]) -> dict[str, int]:
+    def dead(depthwise: bool) -> int:
+        return sum(len(layer.dead or ()) for layer in found if layer.depthwise == depthwise)
+
+    counted = {
+        "Layers": len(found),
+        "Parameters": sum(layer.parameters for layer in found),
+        "Dead channels": dead(False),
+    }
+    if any(layer.depthwise for layer in found):
+        counted["Dead depthwise channels"] = dead(True)
+    return counted
+
+
+def module_tree(found: Sequence[LayerHealth]) -> list[tuple[int, str, int, LayerHealth | None]]:
+    """Rows of depth, name, parameter count and, for leaves, the layer."""
+    sizes: dict[tuple[str, ...], int] = {}
+    paths = [tuple(re.split(r"[./]", layer.name)) for layer in found]
+    for path, layer in zip(paths, found, strict=True):
+        for depth in range(1, len(path)):
+            sizes[path[:depth]] = sizes.get(path[:depth], 0) + layer.parameters
+    rows: list[tuple[int, str, int, LayerHealth | None]] = []
+    previous: tuple[str, ...] = ()
+    for path, layer in zip(paths, found, strict=True):
+        opened = [depth for depth in range(1, len(path)) if path[:depth] != previous[:depth]]
+        rows += [(depth - 1, path[depth - 1], sizes[path[:depth]], None) for depth in opened]
+        rows.append((len(path) - 1, path[-1], layer.parameters, layer))
+        previous = path[:-1]
+    return rows
+
+
+def fitness_rows(
+    weights: Sequence[Tensor], limits: Thresholds, progress: Progress
+) -> list[tuple[str, list[float], list[int]]]:
+    """Each matrix's signal to noise in every format, and its outlier channels; the worst first."""
+    matrices = [weight for weight in weights if weight.is_matrix and not is_integer(weight.dtype)]
+    rows = reductions.for_each(
+        lambda w: (w.name, measures.fitness(w, channel_axis(w)).snr_db, measures.outlier_channels(w, limits)),
+        matrices,
+        progress,
+    )
+    return sorted((row for row in rows if not isinstance(row, Skipped)), key=lambda row: row[1][0])

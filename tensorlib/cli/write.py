@@ -1,0 +1,87 @@
+"""The commands that write files."""
+
+from argparse import Namespace
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from tensorlib.analysis import indexing, tabulation
+from tensorlib.analysis.embeddings import matrices
+from tensorlib.cli.analyse import chosen, selection_of, vocabulary_of
+from tensorlib.cli.output import as_json, print_json, progress_bar, say, warn, warn_of
+from tensorlib.core.data import Progress
+from tensorlib.core.entry import Skipped
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.selection import Selection
+from tensorlib.core.text import plural
+from tensorlib.export import board, npy_files, outputs, png_files, report
+from tensorlib.export.outputs import Output
+from tensorlib.figures.render import plain_text
+from tensorlib.health import checking
+from tensorlib.reduce import bins
+from tensorlib.sources.opening import open_run
+
+FORMATS = ("png", "grid", "triplets", "csv", "npy", "html", "tensorboard", "projector")
+
+
+def export(options: Namespace) -> int:
+    if (options.dtype and options.format != "npy") or (not options.dtype and (options.scale != 1 or options.clip)):
+        raise TensorlibError("--scale and --clip go with --dtype, and that with --format npy. Add them.")
+    bins.checked(options.bins)
+    selection, folder = selection_of(options), Path(options.out).expanduser()
+    warnings: list[str] = []
+    failed: list[Skipped] = []
+    with progress_bar("Exporting") as progress:
+        planned = list(_outputs(selection, options, warnings, failed, progress))
+        unwritten = outputs.write(planned, folder, options.overwrite, progress)
+    skipped, written = selection.run.skipped_so_far() + failed + unwritten, len(planned) - len(unwritten)
+    for warning in warnings:
+        warn(warning)
+    warn_of(skipped)
+    if options.json:
+        print_json({"written": written, "skipped": as_json(skipped)})
+    else:
+        say(f"Wrote {plural(written, 'file')} to {folder}")
+    return 2 if not written or (unwritten and options.dtype) else 0
+
+
+def _outputs(
+    selection: Selection, options: Namespace, warnings: list[str], failed: list[Skipped], progress: Progress
+) -> Iterable[Output]:
+    run, tensors = selection.run, chosen(selection)
+    latest = list({tensor.name: tensor for tensor in tensors}.values())
+    match options.format:
+        case "png" if options.per_channel is None:
+            return png_files.histograms(run, tensors, options.bins, options.log)
+        case "png":
+            return png_files.channel_histograms(run, tensors, options.per_channel, options.bins, options.log)
+        case "grid":
+            return png_files.grids(selection, [tensor for tensor in tensors if not tensor.is_scalar], options.sample)
+        case "triplets":
+            return png_files.triplet_pictures(run, tensors)
+        case "csv":
+            rows, unread = tabulation.statistics(tensors, options.per_channel, progress)
+            failed += unread
+            return [outputs.of_bytes("statistics.csv", partial(plain_text.as_csv, rows))] if rows else []
+        case "npy":
+            path, how = outputs.namer(run), (options.dtype, options.scale, options.clip, warnings)
+            return [Output(f"{path(tensor)}.npy", partial(npy_files.write, tensor, *how)) for tensor in tensors]
+        case "html":
+            found = checking.examine(run, selection.thresholds, selection.muted, progress)
+            return [outputs.of_bytes("report.html", partial(report.html, selection, found, latest))]
+        case "tensorboard":
+            return board.image_summaries(run, tensors)
+    candidates = matrices.candidates(latest)
+    embedded = candidates if options.match else candidates[:1]
+    return board.projector([(tensor, vocabulary_of(run, tensor, options.vocab)) for tensor in embedded])
+
+
+def index(options: Namespace) -> int:
+    with progress_bar("Indexing") as progress:
+        done = indexing.index(open_run(options.path), options.scheduler, progress)
+    warn_of(done.skipped)
+    if options.json:
+        print_json({"computed": done.computed, "already_stored": done.already_there, "skipped": as_json(done.skipped)})
+    else:
+        say(f"Computed {plural(done.computed, 'tensor')}; {done.already_there:,} were stored already.")
+    return 2 if done.skipped and not done.computed + done.already_there else 0

@@ -1,0 +1,27 @@
+"""The errors that a user can cause."""
+
+import importlib
+from types import ModuleType
+
+
+class TensorlibError(Exception):
+    """Base of every error that a user can cause. Its message is fit to show."""
+
+
+class SourceError(TensorlibError):
+    """A file, or a tensor in it, can't be read."""
+
+
+class CutShortError(SourceError):
+    """A file ends early, perhaps because it is still being written."""
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise TensorlibError(
+            f"{purpose} needs the package {module.partition('.')[0]}. "
+            f"Install it with: pip install 'tensorloupe[{extra}]'"
+        ) from error

@@ -1,0 +1,212 @@
+"""A run: named tensors by step, mode and worker, listed only as far as they are asked for."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from tensorlib.core.data import Array
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.meaning import Corrections
+from tensorlib.core.tensor import Frame, Tensor, TensorInfo, matching, matching_entries
+from tensorlib.core.text import listing, natural_key
+
+Item = TypeVar("Item")
+
+MODES = ("train", "eval", "predict", "global")
+LOOK_BACK_TENSORS = 20_000
+
+
+class Files(Protocol):
+    """The files that a run was opened from."""
+
+    remote: bool
+
+    def changed(self) -> bool: ...
+
+    def beside(self) -> Sequence[str]:
+        """The relative paths of the files in the run's folder."""
+
+    def contents(self, path: str, limit: int) -> bytes: ...
+
+    def each(self, work: Callable[[Frame], object], items: Sequence[Frame]) -> Sequence[object]: ...
+
+
+@dataclass
+class Contents:
+    """What discovery found at a location."""
+
+    frames: list[Frame] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)  # Task, class names and the like, as recorded.
+    notes: list[str] = field(default_factory=list)
+
+
+class Run:
+    """Whatever the user pointed at. `names`, `steps`, `read`, `info`, `modes`, `workers` and `skipped` are public."""
+
+    def __init__(self, location: str, contents: Contents, files: Files) -> None:
+        self.location, self.files = location, files
+        self.settings, self.notes = contents.settings, contents.notes
+        self.version = uuid.uuid4().hex  # Tells this opening from a later one, in cache keys.
+        self.frames = sorted(contents.frames, key=_frame_order)
+        self._by_step: dict[int | None, list[Frame]] = {}
+        for frame in self.frames:
+            self._by_step.setdefault(frame.step, []).append(frame)
+        self.corrections = Corrections()
+
+    def __repr__(self) -> str:
+        return f"Run({self.location!r})"
+
+    def names(self, regex: str | None = None) -> list[str]:
+        """The tensors' names, in the model's order where the source keeps it, else in natural order."""
+        entries: dict[str, Entry] = {}
+        for frame in self._loaded(self.frames):
+            if not entries.keys() >= frame.entries.keys():
+                entries.update(frame.entries)
+        return [entry.name for entry in matching_entries(list(entries.values()), regex)]
+
+    def steps(self, name: str | None = None, mode: str | None = None) -> list[int]:
+        frames = self._loaded(self._frames(self.frames, mode, None))
+        holding = [frame for frame in frames if (frame.entries if name is None else name in frame.entries)]
+        if name is not None and not holding and name not in self.names():
+            raise self._missing(name, None, mode, None)
+        return sorted({frame.step for frame in holding if frame.step is not None})
+
+    def read(self, name: str, step: int | None = None, mode: str | None = None, worker: str | None = None) -> Array:
+        """A tensor's values, in the stored dtype. No step means the last one."""
+        return self.tensor(name, step, mode, worker).data.read()
+
+    def info(self, name: str, step: int | None = None) -> TensorInfo:
+        tensor = self.tensor(name, step)
+        return TensorInfo(name, tensor.entry.content.shape, tensor.entry.content.dtype, tensor.role)
+
+    def modes(self) -> list[str]:
+        present = {frame.mode for frame in self.frames}
+        return [mode for mode in MODES if mode in present]
+
+    def workers(self) -> list[str]:
+        return sorted({frame.worker for frame in self.frames if frame.worker}, key=natural_key)
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        self._loaded(self.frames)
+        return self.skipped_so_far()
+
+    def skipped_so_far(self) -> list[Skipped]:
+        return list(dict.fromkeys(item for frame in self.frames if frame.loaded for item in frame.skipped))
+
+    def listed_steps(self, mode: str | None = None, worker: str | None = None) -> list[int]:
+        """The steps that file names promise, without opening the files."""
+        return sorted({frame.step for frame in self._frames(self.frames, mode, worker) if frame.step is not None})
+
+    def tensor(self, name: str, step: int | None = None, mode: str | None = None, worker: str | None = None) -> Tensor:
+        for candidate in reversed(self._by_step) if step is None else (step, None):
+            for frame in self._frames(self._by_step.get(candidate, []), mode, worker):
+                if name in frame.entries:
+                    return self._tensor(frame.entries[name], frame)
+        raise self._missing(name, step, mode, worker)
+
+    def tensors(
+        self, match: str | None = None, step: int | None = None, mode: str | None = None, worker: str | None = None
+    ) -> list[Tensor]:
+        """Every match at every step, or at one. Tensors that have no step belong to all."""
+        if step is not None and step not in self._by_step:
+            raise self.no_such_step(step)
+        frames = self.frames if step is None else self._by_step.get(None, []) + self._by_step[step]
+        found = [tensor for frame in self._loaded(self._frames(frames, mode, worker)) for tensor in self.of(frame)]
+        return matching(found, match)
+
+    def of(self, frame: Frame) -> list[Tensor]:
+        return [self._tensor(entry, frame) for entry in frame.entries.values()]
+
+    def history(self, name: str, mode: str | None = None, worker: str | None = None) -> list[Tensor]:
+        """One tensor at each of its steps."""
+        found: dict[int | None, Tensor] = {}
+        for frame in self._loaded(self._frames(self.frames, mode, worker)):
+            if name in frame.entries and frame.step not in found:
+                found[frame.step] = self._tensor(frame.entries[name], frame)
+        return list(found.values())
+
+    def as_of(self, step: int | None, mode: str | None = None, worker: str | None = None) -> list[Tensor]:
+        """The tensors at a step, and then those last saved shortly before it. No step means the last one."""
+        found: dict[str, Tensor] = {}
+        seen = 0
+        for frame in self._looking_back(step, mode, worker):
+            if frame.step is not None and seen > LOOK_BACK_TENSORS:
+                continue
+            seen += len(frame.entries) * (100 if self.files.remote and frame.step != step else 1)
+            if not found.keys() >= frame.entries.keys():
+                fresh = (entry for name, entry in frame.entries.items() if name not in found)
+                found.update({entry.name: self._tensor(entry, frame) for entry in fresh})
+        return list(found.values())
+
+    def corrected(self, corrections: Corrections) -> Run:
+        """The same run, with the user's word in place of our guesses."""
+        run = copy.copy(self)
+        run.corrections = corrections
+        return run
+
+    def no_such_step(self, step: int) -> TensorlibError:
+        steps = self.listed_steps()
+        others = f"Choose from {listing(steps)}." if steps else "It has no steps: leave the step out."
+        return TensorlibError(f"{self.location} has no step {step}. {others}")
+
+    def no_such_worker(self, worker: str) -> TensorlibError:
+        return TensorlibError(f"{self.location} has no worker {worker!r}. It has {listing(self.workers()) or 'none'}.")
+
+    def _looking_back(self, step: int | None, mode: str | None, worker: str | None) -> Iterator[Frame]:
+        for earlier, frames in reversed(self._by_step.items()):
+            if earlier is None or step is None or earlier <= step:
+                yield from self._frames(frames, mode, worker)
+
+    def _tensor(self, entry: Entry, frame: Frame) -> Tensor:
+        return Tensor.of(entry, frame, self.corrections)
+
+    def _frames(self, frames: list[Frame], mode: str | None, worker: str | None) -> list[Frame]:
+        mode = mode.lower() if mode else None
+        if mode == "global" and mode not in self.modes():
+            mode = None  # As in smdebug, where it stands for every step.
+        if mode is not None and mode not in MODES:
+            raise TensorlibError(f"There is no mode {mode!r}. Choose from {listing(MODES)}.")
+        return [
+            frame
+            for frame in frames
+            if (mode is None or frame.mode in (mode, None)) and (worker is None or frame.worker in (worker, None))
+        ]
+
+    def _loaded(self, frames: list[Frame]) -> list[Frame]:
+        self.files.each(lambda frame: frame.entries, [frame for frame in frames if not frame.loaded])
+        return frames
+
+    def _missing(self, name: str, step: int | None, mode: str | None, worker: str | None) -> TensorlibError:
+        names = self.names()
+        if name not in names:
+            causes = [item.reason for item in self.skipped if item.path.endswith(f"/{name}")]
+            similar = difflib.get_close_matches(name, names[:5000], 3) or names
+            hint = causes[0] if causes else f"It has {listing(similar, 5)}."
+            return TensorlibError(f"{self.location} has no tensor named {name!r}. {hint}")
+        asked = [
+            f"{word} {value}"
+            for word, value in [("step", step), ("mode", mode), ("worker", worker)]
+            if value is not None
+        ]
+        causes = [item.reason for frame in self._by_step.get(step, []) for item in frame.skipped]
+        hint = causes[0] if causes else f"Its steps are {listing(self.steps(name)) or 'none'}."
+        return TensorlibError(f"{self.location} has no {name!r} at {', '.join(asked)}. {hint}")
+
+
+def _frame_order(frame: Frame) -> tuple[Any, ...]:
+    mode = MODES.index(frame.mode) if frame.mode else -1
+    return frame.step is not None, frame.step or 0, mode, natural_key(frame.worker or "")
+
+
+def evenly(items: Sequence[Item], most: int) -> list[Item]:
+    """At most so many, evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(at * (len(items) - 1) / (most - 1))] for at in range(most)]

@@ -1,0 +1,184 @@
+"""Handles on tensors that haven't been read, and the frames that hold them."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorlib.core.data import Data, Origin, Shape
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import SourceError
+from tensorlib.core.meaning import Corrections, ModelFacts, Role, Subrole
+from tensorlib.core.text import Pattern
+
+
+@dataclass(frozen=True, slots=True)
+class TensorRef:
+    """The address of one tensor at one step, as its file was at the time."""
+
+    name: str
+    step: int | None
+    mode: str | None
+    worker: str | None
+    stamp: str
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """What is known about a tensor without reading its values. None where the source didn't keep it."""
+
+    name: str
+    shape: Shape | None
+    dtype: str | None
+    role: Role
+
+
+class Frame:
+    """The tensors of one step, mode and worker. Their headers are read on first use."""
+
+    def __init__(
+        self,
+        load: Callable[[], Iterable[Entry | Skipped]],
+        step: int | None = None,
+        mode: str | None = None,
+        worker: str | None = None,
+    ) -> None:
+        self.load, self.step, self.mode, self.worker = load, step, mode, worker
+        self.model_facts: Callable[[], ModelFacts] = ModelFacts
+        self._lock = threading.Lock()
+        self._loaded: tuple[dict[str, Entry], list[Skipped]] | None = None
+
+    @property
+    def loaded(self) -> bool:
+        return self._loaded is not None
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return (self._loaded or self._listed())[0]
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return self._listed()[1]
+
+    def _listed(self) -> tuple[dict[str, Entry], list[Skipped]]:
+        with self._lock:
+            if self._loaded is None:
+                entries: dict[str, Entry] = {}
+                skipped = []
+                for item in self.load():
+                    if isinstance(item, Skipped):
+                        skipped.append(item)
+                        continue
+                    name, repeat = item.name, 1
+                    while item.name in entries:  # Such as the keys "a/b" and "a" → "b": neither may hide the other.
+                        repeat += 1
+                        item.name = f"{name} ({repeat})"
+                    entries[item.name] = item
+                self._loaded = entries, skipped
+            return self._loaded
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tensor:
+    """One tensor at one step, not yet read."""
+
+    entry: Entry
+    frame: Frame
+    role: Role
+    corrections: Corrections
+
+    @classmethod
+    def of(cls, entry: Entry, frame: Frame, corrections: Corrections) -> Tensor:
+        return cls(entry, frame, corrections.role_of(entry.name) or entry.role or Role.UNKNOWN, corrections)
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def label(self) -> str:
+        return self.entry.label or self.entry.name
+
+    @property
+    def step(self) -> int | None:
+        return self.frame.step
+
+    @property
+    def shape(self) -> Shape:
+        return self.entry.content.shape or ()
+
+    @property
+    def dtype(self) -> str:
+        return self.entry.content.dtype or ""
+
+    @property
+    def has_values(self) -> bool:
+        return isinstance(self.entry.content, Data)
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.has_values and len(self.shape) <= 1 and self.data.size == 1
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it has values, and two axes or more to arrange them by."""
+        return self.has_values and len(self.shape) >= 2 and self.data.size > 0
+
+    @property
+    def subrole(self) -> Subrole | None:
+        return self.entry.subrole
+
+    @property
+    def data(self) -> Data:
+        content = self.entry.content
+        if isinstance(content, Data):
+            return content
+        raise SourceError(
+            f"{content.origin.name} keeps only {'a summary' if content.statistics else 'the shape'} of {self.name}, "
+            "not its values. Save the tensor in full to see them."
+        )
+
+    @property
+    def files(self) -> tuple[Origin, ...]:
+        content = self.entry.content
+        return content.files if isinstance(content, Data) else (content.origin,)
+
+    @property
+    def ref(self) -> TensorRef:
+        stamp = "|".join([file.stamp for file in self.files])
+        return TensorRef(self.entry.name, self.frame.step, self.frame.mode, self.frame.worker, stamp)
+
+    def beside(self, name: str | None) -> Tensor | None:
+        """Another tensor of the same step, mode and worker."""
+        entry = self.frame.entries.get(name) if name else None
+        return Tensor.of(entry, self.frame, self.corrections) if entry else None
+
+
+def matching(tensors: Sequence[Tensor], regex: str | None) -> list[Tensor]:
+    """Those in whose name or label the pattern is found."""
+    if not regex:
+        return list(tensors)
+    distinct = {tensor.name: tensor.entry for tensor in tensors}
+    names = {entry.name for entry in matching_entries(list(distinct.values()), regex)}
+    return [tensor for tensor in tensors if tensor.name in names]
+
+
+def matching_entries(entries: list[Entry], regex: str | None) -> list[Entry]:
+    if not regex:
+        return entries
+    pattern = Pattern(regex)
+    return [entry for entry in entries if pattern.finds(entry.name) or (entry.label and pattern.finds(entry.label))]
+
+
+def batches(tensors: Sequence[Tensor], most_values: int, most_tensors: float) -> Iterator[list[Tensor]]:
+    """In order. A batch ends with the tensor that brings it to either limit."""
+    batch: list[Tensor] = []
+    values = 0
+    for tensor in tensors:
+        batch.append(tensor)
+        values += math.prod(tensor.shape)
+        if values >= most_values or len(batch) >= most_tensors or tensor is tensors[-1]:
+            yield batch
+            batch, values = [], 0

@@ -1,0 +1,111 @@
+"""Names and numbers as people read them."""
+
+import hashlib
+import math
+import re
+import time
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.summary import Summary
+
+REGEX_SECONDS = 1.0
+REGEX_LENGTH = 1000
+REGEX_REPEATS = 10_000
+
+
+@lru_cache(maxsize=65536)
+def natural_key(name: str) -> tuple[tuple[int, str], ...]:
+    """Sorts layer2 before layer10."""
+    parts = re.split(r"([0-9]+)", name)
+    return tuple((len(part.lstrip("0")), part.lstrip("0")) if i % 2 else (0, part) for i, part in enumerate(parts))
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None:
+        return "–"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "NaN" if math.isnan(value) else f"{value + 0.0:.{digits}g}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shape_text(shape: Sequence[int] | None) -> str:
+    return "–" if shape is None else "×".join(map(str, shape)) or "scalar"
+
+
+def listing(items: Sequence[object], most: int = 8) -> str:
+    shown = ", ".join(map(str, items[:most]))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would obey."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def file_name(name: str) -> str:
+    """A safe file name. Names that had to be changed, or that differ only in case, stay distinct by a digest."""
+    safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip(".-")[:120]
+    reserved = re.match(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", safe, re.IGNORECASE)
+    if safe and safe == name.lower() == name and not reserved:
+        return safe
+    digest = hashlib.sha256(name.encode("utf-8", "surrogatepass")).hexdigest()[:8]
+    return f"{'_' if reserved else ''}{safe or 'tensor'}~{digest}"
+
+
+class Pattern:
+    """A user's regular expression, with one allowance of time for all its uses."""
+
+    def __init__(self, pattern: str) -> None:
+        import regex  # Unlike re, it can be stopped.
+
+        # Counted repeats are unrolled in compiling, which has no timeout.
+        repeats = math.prod(max(int(count), 1) for count in re.findall(r"\{[\s0]*([0-9]{1,9})", pattern))
+        if len(pattern) > REGEX_LENGTH or repeats > REGEX_REPEATS:
+            raise TensorlibError("The pattern is too long, or repeats too often. Write a simpler one.")
+        self._seconds_left = REGEX_SECONDS
+        try:
+            self._compiled = regex.compile(pattern)
+        except (regex.error, RecursionError, ValueError) as error:
+            raise TensorlibError(
+                f"{pattern!r} is not a regular expression: {error}. Put a backslash before characters like ( and *."
+            ) from error
+
+    def finds(self, text: str) -> bool:
+        return self._timed(lambda: self._compiled.search(text, timeout=self._seconds_left)) is not None
+
+    def replace(self, replacement: str, text: str) -> str:
+        return str(self._timed(lambda: self._compiled.sub(replacement, text, timeout=self._seconds_left)))
+
+    def _timed(self, use: Callable[[], object]) -> object:
+        import regex
+
+        started = time.thread_time()
+        try:
+            return use()
+        except TimeoutError:
+            raise TensorlibError(
+                f"The pattern {self._compiled.pattern!r} took over {REGEX_SECONDS:g} s. Write a simpler one."
+            ) from None
+        except (regex.error, IndexError) as error:
+            raise TensorlibError(f"The replacement doesn't fit {self._compiled.pattern!r}: {error}.") from error
+        finally:
+            self._seconds_left = max(self._seconds_left - (time.thread_time() - started), 1e-3)
+
+
+def statistics_line(summary: Summary) -> str:
+    parts = [plural(summary.count, "value")] if summary.count or summary.counted else []
+    parts += [f"{key} {number(getattr(summary, key))}" for key in ("min", "max", "mean", "std")]
+    if summary.counted and summary.zeros:
+        parts.append(f"{summary.zeros / summary.count:.1%} zeros")
+    return " · ".join(parts)
+
+
+def non_finite_line(summary: Summary) -> str:
+    counts = (summary.nan, "NaN"), (summary.posinf, "+inf"), (summary.neginf, "−inf")
+    return ", ".join(f"{count:,} {what}" if summary.counted else what for count, what in counts if count)

@@ -1,0 +1,1 @@
+"""Figures as values, the functions that build them, and their renderers."""

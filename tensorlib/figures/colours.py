@@ -1,0 +1,123 @@
+"""Colour maps, palettes and scales."""
+
+import colorsys
+import io
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from PIL import Image, ImageColor
+
+from tensorlib.core.data import Array
+from tensorlib.core.errors import TensorlibError
+
+# Each map is a row of evenly spaced stops.
+MAPS = {
+    "viridis": "440154 482878 3e4989 31688e 26828e 1f9e89 35b779 6ece58 b5de2b fde725",
+    "magma": "000004 180f3d 440f76 721f81 9e2f7f cd4071 f1605d fd9668 feca8d fcfdbf",
+    "cividis": "00224e 123570 3b496c 575d6d 707173 8a8678 a59c74 c3b369 e1cc55 fee838",
+    "jet": "000080 0000ff 0080ff 00ffff 80ff80 ffff00 ff8000 ff0000 800000",
+    "grey": "000000 ffffff",
+    "diverging": "053061 2166ac 4393c3 92c5de d1e5f0 f7f7f7 fddbc7 f4a582 d6604d b2182b 67001f",
+}
+# These colours are in neither viridis nor the diverging map.
+NAN, POSITIVE_INFINITY, NEGATIVE_INFINITY = "#ff00ff", "#ff8c00", "#00ffff"
+HOLE = "#808080"
+# These read well on both the light and the dark theme.
+BLUE, ALERT, GREY = "#2f86c1", "#d55e00", "#8a8f98"
+# Okabe and Ito's colours, which people with any common colour blindness can tell apart.
+SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442")
+
+
+def rgb(colour: str) -> tuple[int, ...]:
+    return ImageColor.getrgb(colour)[:3]
+
+
+@cache
+def table(name: str) -> Array:
+    stops = np.array([rgb(f"#{stop}") for stop in MAPS[name].split()])
+    channels = [np.interp(np.linspace(0, 1, 255), np.linspace(0, 1, len(stops)), stops[:, at]) for at in range(3)]
+    return np.stack(channels, 1).round().astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Scale:
+    low: float
+    high: float
+    map: str = "viridis"
+    log: bool = False
+
+    @classmethod
+    def fitting(cls, low: float, high: float) -> "Scale":
+        """Diverging about zero for signed data."""
+        if low < 0 < high:
+            return cls(-max(-low, high), max(-low, high), "diverging")
+        return cls(low, high) if low < high else cls(min(low, 0), max(high, 0) if low else 1)
+
+    @classmethod
+    def of(cls, values: Array, log: bool = False) -> "Scale":
+        known = values[np.isfinite(values) & (values > 0 if log else True)]
+        low, high = (float(known.min()), float(known.max())) if known.size else (1.0, 1.0)
+        return cls(low if low < high else high / 10, high, log=True) if log else cls.fitting(low, high)
+
+    def paint(self, values: Array) -> Array:
+        """RGB, with colours of their own for NaN and the infinities."""
+        return marked(table(self.map)[self.levels(values)], values)
+
+    def levels(self, values: Array) -> Array:
+        """Rows of the colour table."""
+        with np.errstate(all="ignore"):
+            wide, ends = values.astype(np.float64), np.array([self.low, self.high])
+            wide, (low, high) = (np.log(np.maximum(wide, 5e-324)), np.log(ends)) if self.log else (wide / 2, ends / 2)
+            shares = np.nan_to_num(np.clip((wide - low) / (high - low), 0, 1))
+        return np.asarray(np.rint(shares * 254), np.intp)
+
+
+def marked(pixels: Array, values: Array) -> Array:
+    for where, colour in (
+        (np.isnan(values), NAN),
+        (values == np.inf, POSITIVE_INFINITY),
+        (values == -np.inf, NEGATIVE_INFINITY),
+    ):
+        pixels[where] = rgb(colour)
+    return pixels
+
+
+def non_finite_swatches(values: Array) -> list[tuple[str, tuple[int, ...]]]:
+    """A legend's entries for those of NaN and the infinities that are among the values."""
+    kinds = [
+        ("NaN", np.isnan(values), NAN),
+        ("+inf", values == np.inf, POSITIVE_INFINITY),
+        ("−inf", values == -np.inf, NEGATIVE_INFINITY),
+    ]
+    return [(name, rgb(colour)) for name, where, colour in kinds if where.any()]
+
+
+def class_colour(label: int, own: tuple[str, ...] = ()) -> tuple[int, ...]:
+    """The same for a class wherever it appears. The golden angle keeps any number of them apart."""
+    if label < 0:
+        return rgb(NAN)
+    if label < len(own):
+        return rgb(own[label])
+    if label <= len(SERIES):
+        return rgb(SERIES[label - 1] if label else "#1b1b2f")
+    hue, saturation, value = (
+        label * 0.618033988749895 % 1,
+        0.45 + label * 0.754877666 % 1 / 2,
+        0.55 + label * 0.569840291 % 1 * 0.45,
+    )
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, saturation, value))
+
+
+def parse_palette(text: str) -> tuple[str, ...]:
+    colours = tuple(text.replace(",", " ").split())
+    try:
+        return tuple("#{:02x}{:02x}{:02x}".format(*rgb(colour)) for colour in colours)
+    except ValueError as error:
+        raise TensorlibError(f"The palette has an {error}. Write colours as names, or like #1f77b4.") from None
+
+
+def png(pixels: Array) -> bytes:
+    content = io.BytesIO()
+    Image.fromarray(pixels).save(content, "PNG", compress_level=3)
+    return content.getvalue()

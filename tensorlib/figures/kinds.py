@@ -1,0 +1,315 @@
+"""The kinds of figure. Each is a frozen value that knows its title, its rows and whether it is exact."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+
+from tensorlib.analysis.tabulation import Row
+from tensorlib.core.data import Array
+from tensorlib.core.entry import Skipped
+from tensorlib.core.summary import Summary
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import file_name, number
+from tensorlib.figures.colours import Scale
+from tensorlib.reduce.distribution import Bars, Range
+from tensorlib.reduce.tiles import Tiles
+
+
+@dataclass(frozen=True)
+class Title:
+    subject: str  # Usually a tensor's name.
+    what: str
+    steps: tuple[int, ...] = ()  # One step, or the first and the last of several.
+
+    @classmethod
+    def of(cls, tensor: Tensor, what: str) -> Title:
+        return cls(tensor.label, what, () if tensor.step is None else (tensor.step,))
+
+    @classmethod
+    def over(cls, subject: str, what: str, steps: Iterable[int | None]) -> Title:
+        known = sorted({step for step in steps if step is not None})
+        return cls(subject, what, (known[0], known[-1]) if len(known) > 1 else tuple(known))
+
+    @property
+    def file_stem(self) -> str:
+        steps = [f"step_{'_to_'.join(map(str, self.steps))}"] if self.steps else []
+        return ".".join(
+            [file_name(self.subject), *steps, re.sub(r"[^a-z0-9]+", "_", self.what.lower()).strip("_")[:60]]
+        )
+
+    def __str__(self) -> str:
+        steps = " to ".join(f"{step:,}" for step in self.steps)
+        when = f", {'step' if len(self.steps) == 1 else 'steps'} {steps}" if steps else ""
+        return f"{self.subject}{when}: {self.what}"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Figure(ABC):
+    title: Title
+    remarks: tuple[str, ...] = ()  # What was left out, pooled or estimated. They go wherever the figure goes.
+    exact: bool = True
+
+    @abstractmethod
+    def rows(self) -> Iterator[Row]:
+        """The figure's data, under headers that say what it is."""
+
+
+@dataclass(frozen=True, eq=False)
+class Binned:
+    """The histogram of one tensor at one step, or of one of its channels."""
+
+    name: str
+    label: str
+    step: int | None
+    summary: Summary
+    bars: Bars
+    channel: int | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Histogram(Figure):
+    parts: tuple[Binned, ...]
+    style: Literal["single", "overlaid", "ridges", "gallery"] = "single"
+    magnitudes: bool = False  # The bars' edges are then log10 of absolute values.
+    log: bool = False
+
+    def rows(self) -> Iterator[Row]:
+        low, high = ("magnitude from", "magnitude to") if self.magnitudes else ("from", "to")
+        count_header = "count" if self.exact else "estimated count"
+        for part in self.parts:
+            place: Row = {"tensor": part.name, "step": part.step}
+            if part.channel is not None:
+                place["channel"] = part.channel
+            for start, stop, count, values in self._counts(part):
+                yield {**place, low: start, high: stop, count_header: count, "values": values}
+
+    def _counts(self, part: Binned) -> Iterator[tuple[float | None, float | None, int | None, str]]:
+        bars, summary = part.bars, part.summary
+        edges = (10**bars.edges if self.magnitudes else bars.edges).tolist()
+        if bars.below:
+            yield 0 if self.magnitudes else summary.min, edges[0], bars.below, "below the chart"
+        if summary.finite or bars.counts.any():
+            for (start, stop), count in zip(pairwise(edges), bars.counts.tolist(), strict=True):
+                yield start, stop, count, "in a bar"
+        if bars.above:
+            yield edges[-1], summary.max_abs if self.magnitudes else summary.max, bars.above, "above the chart"
+        apart = {"NaN": summary.nan, "positive infinity": summary.posinf, "negative infinity": summary.neginf}
+        apart["zero"] = summary.zeros if self.magnitudes else 0
+        for values, count in apart.items():
+            if count:
+                yield None, None, count if summary.counted else None, values
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    name: str
+    xs: Sequence[int]
+    ys: Sequence[float | None]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Lines(Figure):
+    lines: tuple[Line, ...]
+    x_title: str = "step"
+    y_title: str = "value"
+    log: bool = False
+    marks: Mapping[int, str] = field(default_factory=dict)  # Something to point out at an x.
+    # With a span to draw in, the lines are percentiles in rising order, and are drawn as bands about the middle one.
+    band_span: Range | None = None
+
+    def rows(self) -> Iterator[Row]:
+        y_header = self.y_title if self.exact else f"estimated {self.y_title}"
+        for line in self.lines:
+            for x, y in zip(line.xs, line.ys, strict=True):
+                row = {"of": self.title.subject, "line": line.name, self.x_title: x, y_header: y}
+                yield row | {"remark": self.marks.get(x)} if self.marks else row
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NamedValues(Figure):
+    """One number for each of some things, as bars from 0 to 1 or as points in the things' order on a log scale."""
+
+    names: tuple[str, ...]
+    values: tuple[float, ...]
+    groups: tuple[str, ...]
+    colours: Mapping[str, str]  # For each group.
+    name_title: str
+    value_title: str
+    style: Literal["bars", "points"]
+
+    def rows(self) -> Iterator[Row]:
+        for name, value, group in zip(self.names, self.values, self.groups, strict=True):
+            row: Row = {self.name_title: name, self.value_title: value}
+            yield row if group == name else row | {"group": group}
+
+
+@dataclass(frozen=True, eq=False)
+class Ticks:
+    """The rows or the columns of a heat map."""
+
+    title: str
+    keys: Sequence[Any]  # What each stands for: a name, a number, or the two ends of a bin.
+    texts: Sequence[str]
+
+    @classmethod
+    def of(cls, title: str, keys: Iterable[object]) -> Ticks:
+        listed = list(keys)
+        return cls(title, listed, [str(key) for key in listed])
+
+    @classmethod
+    def of_bins(cls, title: str, edges: Array) -> Ticks:
+        bins = list(pairwise(edges.tolist()))
+        return cls(title, bins, [number(low / 2 + high / 2, 2) for low, high in bins])
+
+    def reversed(self) -> Ticks:
+        return Ticks(self.title, self.keys[::-1], self.texts[::-1])
+
+    def cells(self, at: int) -> Row:
+        key = self.keys[at]
+        return (
+            {f"{self.title} from": key[0], f"{self.title} to": key[1]} if isinstance(key, tuple) else {self.title: key}
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HeatMap(Figure):
+    values: Array
+    absent: Array  # The cells that have no value.
+    scale: Scale
+    measure: str
+    down: Ticks
+    across: Ticks
+    flagged: tuple[int, ...] = ()  # The rows to point at.
+    write_values: bool = False
+
+    def rows(self) -> Iterator[Row]:
+        for row, column in np.argwhere(~self.absent).tolist():
+            yield {**self.down.cells(row), **self.across.cells(column), self.measure: self.values[row, column].item()}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TileGrid(Figure):
+    tiles: Tiles
+    scale: Scale | None  # Without one, each tile has its own.
+    dead: tuple[int, ...] = ()
+    place: Mapping[str, object] = field(default_factory=dict)  # Which sample and slice of the tensor this is.
+    statistics: str = ""
+
+    def rows(self) -> Iterator[Row]:
+        tiles = self.tiles
+        values = tiles.values.reshape(1, 1, -1)[..., : tiles.wrapped] if tiles.wrapped else tiles.values
+        value_header = "value of largest magnitude in the block" if tiles.pooled else "value"
+        row_header, column_header = ("first row", "first column") if tiles.pooled else ("row", "column")
+        for (tile, row, column, *colour), value in np.ndenumerate(values):
+            cells: Row = {"tensor": self.title.subject, **self.place}
+            if tiles.channels:
+                cells["channel"] = tiles.channels[tile]
+            cells |= {row_header: row * tiles.pool[0], column_header: column * tiles.pool[1]}
+            if colour:
+                cells["colour"] = colour[0]
+            yield cells | {value_header: float(value)}
+
+
+@dataclass(frozen=True, eq=False)
+class Card:
+    """One sample at one step."""
+
+    sample: int
+    step: int | None
+    panels: dict[str, Array]
+    caption: str = ""
+    top: Sequence[tuple[str, float | None]] = ()
+    right: bool | None = None
+    scores: Mapping[str, object] = field(default_factory=dict)  # What the caption says, unrounded.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Cards(Figure):
+    cards: tuple[Card, ...]
+    headings: tuple[str, ...]
+    legend: tuple[tuple[str, tuple[int, ...]], ...] = ()  # Names with their colours.
+    scale: Scale | None = None
+
+    def rows(self) -> Iterator[Row]:
+        for card in self.cards:
+            row: Row = {"of": self.title.subject, "step": card.step, "sample": card.sample, **card.scores}
+            for rank, (name, chance) in enumerate(card.top, 1):
+                row |= {f"class {rank}": name, f"probability {rank}": chance}
+            yield row
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scatter(Figure):
+    points: Array  # Of shape (points, 2).
+    indices: Sequence[int]  # The row of the matrix that each point stands for.
+    labels: Sequence[str]
+    axis_titles: tuple[str, str]
+    corners: Array  # The lowest and the highest coordinates in view.
+    coloured_by: str
+    colour_values: Sequence[object]
+    groups: Array  # Each point's place in the palette.
+    palette: Sequence[Sequence[int]]
+    legend: Scale | tuple[tuple[str, tuple[int, ...]], ...]
+    marked: tuple[int, ...] = ()  # Points to ring and to name.
+
+    @property
+    def shares(self) -> Array:
+        """The points, with the corners of the view at 0 and 1."""
+        low, high = self.corners
+        return np.asarray((self.points - low) / np.where(high > low, high - low, 1))
+
+    def rows(self) -> Iterator[Row]:
+        for row, label, point, value in zip(
+            self.indices, self.labels, self.points.tolist(), self.colour_values, strict=True
+        ):
+            place = dict(zip(self.axis_titles, point, strict=True))
+            yield {"row": row, "label": label, **place, f"coloured by {self.coloured_by}": value}
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    kind: Literal[
+        "text", "count", "number", "precise", "percent", "flag", "error", "warning", "sparkline", "decibels"
+    ] = "text"
+    label: str = ""
+    help: str = ""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Table(Figure):
+    columns: tuple[Column, ...]
+    cells: Sequence[Row]  # For the eye.
+    records: Sequence[Row] | None = None  # For programs, where those differ: with full names, and nothing abridged.
+
+    @property
+    def filled_columns(self) -> list[Column]:
+        return [column for column in self.columns if any(row.get(column.key) not in (None, "") for row in self.cells)]
+
+    def rows(self) -> Iterator[Row]:
+        return iter(self.cells if self.records is None else self.records)
+
+
+def remarks_of(*sentences: str | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, sentences)))
+
+
+def thinning_remark(shown: int, total: int) -> str | None:
+    return f"Showing {shown:,} of {total:,} steps, evenly spaced." if shown < total else None
+
+
+def paging_remark(shown: int, total: int, things: str) -> str | None:
+    return f"This covers {shown:,} of {total:,} {things}." if shown < total else None
+
+
+def unread_remarks(results: Iterable[object]) -> tuple[str, ...]:
+    reasons = list(dict.fromkeys(result.reason for result in results if isinstance(result, Skipped)))
+    more = f"{len(reasons) - 3:,} more could not be read." if len(reasons) > 3 else None
+    return remarks_of(*reasons[:3], more)

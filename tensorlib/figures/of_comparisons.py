@@ -1,0 +1,154 @@
+"""Figures of where two runs part, and of how one pair differs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+
+import numpy as np
+
+from tensorlib.analysis.compare import comparing, detail
+from tensorlib.analysis.compare.comparing import Comparison, Pair
+from tensorlib.core.data import Array, Shape
+from tensorlib.core.tensor import Tensor
+from tensorlib.figures import colours, of_tiles, of_values
+from tensorlib.figures.colours import Scale
+from tensorlib.figures.kinds import (
+    Column,
+    HeatMap,
+    Histogram,
+    Line,
+    Lines,
+    NamedValues,
+    Table,
+    Ticks,
+    TileGrid,
+    Title,
+    paging_remark,
+    remarks_of,
+)
+from tensorlib.reduce import tiles
+from tensorlib.reduce.series import Binning
+from tensorlib.semantics.axes import channel_axis
+
+_MOST_POINTS = 5000
+_MOST_CHANNELS = 24
+_COLUMNS = (
+    Column("name"),
+    Column("other_name", label="name in B"),
+    Column("close", "flag", "equal"),
+    Column("max_abs", "number", "max error"),
+    Column("max_abs_at", label="at"),
+    Column("max_rel", "number", "max relative"),
+    Column("cosine", "precise"),
+    Column("sqnr_db", "number", "SNR, dB"),
+    Column("non_finite_in_a", "count", "NaN in A only"),
+    Column("non_finite_in_b", "count", "NaN in B only"),
+    Column("note"),
+)
+
+
+def along_the_network(pairs: Sequence[Pair], step: int | None) -> NamedValues:
+    shown = pairs[:_MOST_POINTS]
+    unmeasured = any(pair.sqnr_db is None and not pair.close for pair in shown)
+    return NamedValues(
+        title=Title.over("comparison", "error along the network", [step]),
+        names=tuple(pair.name for pair in shown),
+        values=tuple(_relative_error(pair) for pair in shown),
+        groups=tuple("equal" if pair.close else "differs" for pair in shown),
+        colours={"equal": colours.GREY, "differs": colours.ALERT},
+        name_title="tensor",
+        value_title="error, relative to the norm",
+        style="points",
+        remarks=remarks_of(
+            "A pair whose error can't be measured, as where shapes or NaN differ, is drawn at 1."
+            if unmeasured
+            else None,
+            paging_remark(len(shown), len(pairs), "pairs"),
+        ),
+    )
+
+
+def _relative_error(pair: Pair) -> float:
+    if pair.sqnr_db is None:
+        return 0.0 if pair.close else math.nan
+    return float(10 ** (-max(pair.sqnr_db, -6000) / 20))
+
+
+def pair_table(result: Comparison, pairs: Sequence[Pair]) -> Table:
+    """It shows the given pairs. Its rows are those of every step, and what found no partner."""
+    cells = [asdict(pair) for pair in pairs]
+    for row, pair in zip(cells, pairs, strict=True):
+        row["other_name"] = "" if pair.other_name == pair.name else pair.other_name
+        row["max_abs_at"] = str(pair.max_abs_at or "")
+    lone = [{"name": name, "note": title} for title, names in comparing.unpaired(result).items() for name in names]
+    return Table(
+        title=Title.over("comparison", "pairs", [pair.step for pair in pairs]),
+        columns=_COLUMNS,
+        cells=cells,
+        records=[*map(asdict, result.pairs), *lone],
+        remarks=("The CSV has every step, and what found no partner.",),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class CloseLook:
+    """All but the histogram need both tensors' values, in shapes that fit."""
+
+    histogram: Histogram
+    density: HeatMap | None = None
+    channel_errors: Lines | None = None
+    grids: Mapping[str, TileGrid] = field(default_factory=dict)
+
+
+def close_look(a: Tensor, b: Tensor, transposition: Shape | None) -> CloseLook:
+    both = of_values.together([a, b], Binning(64))
+    parts = tuple(replace(part, label=side) for part, side in zip(both.parts, "AB", strict=True))
+    histogram = replace(both, parts=parts, title=Title.of(a, "histograms in A and B"))
+    if not (a.has_values and b.has_values and a.shape and a.data.size) or (a.shape != b.shape and not transposition):
+        return CloseLook(histogram)
+    edges = parts[0].bars.edges
+    found = detail.detail(a, b, transposition, (float(edges[0]), float(edges[-1])))
+    counts = found.density[::-1]
+    density = HeatMap(
+        title=Title.of(a, "values in B against A"),
+        values=counts,
+        absent=counts == 0,
+        scale=Scale(1, max(float(counts.max()), 2), log=True),
+        measure="count",
+        down=Ticks.of_bins("B", found.edges).reversed(),
+        across=Ticks.of_bins("A", found.edges),
+    )
+    line = Line("B less A", range(len(found.channel_error)), found.channel_error.tolist())
+    errors = Lines(
+        title=Title.of(a, "RMS error by channel"),
+        lines=(line,),
+        x_title="channel",
+        y_title="RMS error",
+        marks=of_values.non_finite_marks([line]),
+    )
+    return CloseLook(histogram, density, errors, _grids(a, b, transposition, found.channel_error))
+
+
+def _grids(a: Tensor, b: Tensor, transposition: Shape | None, channel_errors: Array) -> dict[str, TileGrid]:
+    arrangement, other = tiles.arrangement_of(a), detail.aligned(b, transposition)
+    count, by_error = of_tiles.tile_count(a, arrangement), arrangement.channel == channel_axis(a)
+    order = np.argsort(-channel_errors, kind="stable").tolist() if by_error else list(range(count))
+    shared = of_tiles.scale_of([a, b])
+    grids = {}
+    for side, data in {"A": a.data, "B": other, "B less A": detail.Gap(a.data, other)}.items():
+        page = tiles.cut(data, arrangement, 0, {}, order[:_MOST_CHANNELS], tiles.MOST_CELLS // 4)
+        own = Scale.of(page.values)
+        reach = max(-own.low, own.high)
+        grids[side] = TileGrid(
+            title=Title.of(a, f"grid of {side}"),
+            tiles=page,
+            scale=Scale.fitting(-reach, reach) if isinstance(data, detail.Gap) else shared,
+            place={"step": a.step, "side": side},
+            exact=not page.pooled,
+            remarks=remarks_of(
+                "The channels that differ most come first." if by_error else None,
+                None if arrangement.batch is None else f"This is the first {of_tiles.sample_word(a, arrangement)}.",
+                of_tiles.pooling_remark(page),
+            ),
+        )
+    return grids

@@ -1,0 +1,184 @@
+"""Figures of how values are spread: in one tensor, in several, and over steps."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tensorlib.analysis import tabulation
+from tensorlib.core.data import Data, Progress, no_progress
+from tensorlib.core.entry import Skipped
+from tensorlib.core.run import evenly
+from tensorlib.core.selection import Selection
+from tensorlib.core.summary import Summary
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import non_finite_line, number, plural
+from tensorlib.figures.kinds import (
+    Binned,
+    Column,
+    Histogram,
+    Line,
+    Lines,
+    Table,
+    Title,
+    paging_remark,
+    remarks_of,
+    thinning_remark,
+    unread_remarks,
+)
+from tensorlib.reduce import reductions, series
+from tensorlib.reduce.distribution import Distribution, Range
+from tensorlib.reduce.series import Binning, Sketched
+
+MOST_RIDGES, MOST_BANDS = 30, 300
+GALLERY_BINS = 48
+# The least value above zero that each type holds, and the greatest.
+TYPE_LIMITS = {"float8 e4m3": (2.0**-9, 448.0), "float16": (2.0**-24, 65504.0), "bfloat16": (2.0**-133, 3.39e38)}
+_ESTIMATED = "Counts are estimated from summaries."
+_NO_ZEROS = "Zeros have no magnitude, and are left out."
+
+
+def histogram(tensor: Tensor, binning: Binning, span: Range | None = None) -> Histogram:
+    summary = reductions.summary(tensor)
+    bars = reductions.bars(tensor, span or binning.span([Distribution(summary)]), binning.bins, binning.magnitudes)
+    return single(tensor, Binned(tensor.name, tensor.label, tensor.step, summary, bars), binning)
+
+
+def single(tensor: Tensor, part: Binned, binning: Binning) -> Histogram:
+    outside = part.bars.below + part.bars.above
+    what = "histogram of magnitudes" if binning.magnitudes else "histogram"
+    return Histogram(
+        title=Title.of(tensor, what if part.channel is None else f"{what} of channel {part.channel}"),
+        parts=(part,),
+        magnitudes=binning.magnitudes,
+        exact=tensor.has_values,
+        remarks=remarks_of(
+            _why_no_bars(tensor, part.summary),
+            f"{plural(outside, 'value')} outside this range." if outside else None,
+            _NO_ZEROS if binning.magnitudes else None,
+            None if tensor.has_values or not part.summary.counts.any() else "Estimated from the saved buckets.",
+        ),
+    )
+
+
+def _why_no_bars(tensor: Tensor, summary: Summary) -> str | None:
+    content = tensor.entry.content
+    if summary.counts.any():
+        return None
+    if isinstance(content, Data):
+        return "There are no finite values to draw."
+    kept = ", ".join(f"{key} {number(value)}" for key, value in content.statistics.items()) or "only its shape"
+    return f"The file keeps no histogram, but {kept}."
+
+
+def quantiles_line(summary: Summary) -> str:
+    inner = zip(series.PERCENTILES[1:-1], series.percentiles(Distribution(summary))[1:-1], strict=True)
+    return "Approximate quantiles: " + " · ".join(f"{share}% **{number(value, 3)}**" for share, value in inner)
+
+
+def gallery(tensors: Sequence[Tensor], total: int, binning: Binning, progress: Progress = no_progress) -> Histogram:
+    results = series.sketched(tensors, replace(binning, bins=GALLERY_BINS), False, progress)
+    parts = [
+        Binned(tensor.name, tensor.label, tensor.step, result.summary, result.bars)
+        for tensor, result in zip(tensors, results, strict=True)
+        if not isinstance(result, Skipped)
+    ]
+    return Histogram(
+        title=Title.over("tensors", "histograms", [tensor.step for tensor in tensors]),
+        parts=tuple(parts),
+        style="gallery",
+        magnitudes=binning.magnitudes,
+        exact=False,
+        remarks=remarks_of(_ESTIMATED, paging_remark(len(tensors), total, "tensors"), *unread_remarks(results)),
+    )
+
+
+def together(tensors: Sequence[Tensor], binning: Binning, progress: Progress = no_progress) -> Histogram:
+    found = series.exact(tensors, binning, progress)
+    exact = all(tensor.has_values for tensor in tensors)
+    others = f"histogram with {plural(len(tensors) - 1, 'other')}"
+    return Histogram(
+        title=Title.of(tensors[0], others),
+        parts=tuple(Binned(t.name, t.label, t.step, *both) for t, both in zip(tensors, found, strict=True)),
+        style="overlaid",
+        magnitudes=binning.magnitudes,
+        exact=exact,
+        remarks=remarks_of(None if exact else _ESTIMATED, _NO_ZEROS if binning.magnitudes else None),
+    )
+
+
+def statistics_beside(tensors: Sequence[Tensor], drawn: Histogram) -> Table:
+    rows = [
+        tabulation.row(tensor, part.summary) | {"outside the chart": part.bars.below + part.bars.above}
+        for tensor, part in zip(tensors, drawn.parts, strict=True)
+    ]
+    columns = [Column("name"), *(Column(key, "number") for key in tabulation.STATISTICS)]
+    columns += [Column(key, "count") for key in ("count", "nan", "outside the chart")]
+    return Table(title=replace(drawn.title, what="statistics with others"), columns=tuple(columns), cells=rows)
+
+
+def curves(selection: Selection, names: Sequence[str]) -> list[Lines]:
+    """A figure for each scalar, with a line for each mode."""
+    found = tabulation.curves(selection.run, names, selection.worker)
+    figures = []
+    for name in names:
+        lines = [Line(mode or name, steps, values) for (own, mode), (steps, values) in found.items() if own == name]
+        title = Title.over(name, "curve", [step for line in lines for step in (line.xs[0], line.xs[-1])])
+        figures.append(Lines(title=title, lines=tuple(lines), marks=non_finite_marks(lines)))
+    return figures
+
+
+def non_finite_marks(lines: Iterable[Line]) -> dict[int, str]:
+    points = ((x, y) for line in lines for x, y in zip(line.xs, line.ys, strict=True) if y is not None)
+    return dict(sorted((x, "NaN" if math.isnan(y) else "infinite") for x, y in points if not math.isfinite(y)))
+
+
+def ridges(tensor: Tensor, results: Sequence[Sketched | Skipped], binning: Binning) -> Histogram | None:
+    """Of a tensor's sketches at each step. Its own step and its first with NaN are always among those drawn."""
+    every = [result for result in results if not isinstance(result, Skipped)]
+    if not any(one.percentiles for one in every):
+        return None
+    first_broken = [one for one in every if one.summary.non_finite][:1]
+    own = [one for one in every if one.step == tensor.step]
+    shown = sorted({*evenly(every, MOST_RIDGES), *first_broken, *own}, key=lambda one: one.step or 0)
+    return Histogram(
+        title=Title.over(tensor.label, "histograms over steps", [one.step for one in shown]),
+        parts=tuple(Binned(tensor.name, tensor.label, one.step, one.summary, one.bars) for one in shown),
+        style="ridges",
+        magnitudes=binning.magnitudes,
+        exact=False,
+        remarks=remarks_of(
+            f"{len(shown)} of {plural(len(every), 'step')}, each scaled to its own peak.",
+            _ESTIMATED,
+            *unread_remarks(results),
+        ),
+    )
+
+
+def bands(tensor: Tensor, results: Sequence[Sketched | Skipped], binning: Binning) -> Lines:
+    """Percentiles of a tensor's sketches at each step."""
+    every = [result for result in results if not isinstance(result, Skipped)]
+    inner = [None] * (len(series.PERCENTILES) - 2)
+    table: list[list[float | None]] = [
+        [*one.percentiles] or [one.summary.min, *inner, one.summary.max] for one in every
+    ]
+    steps = [one.step or 0 for one in every]
+    ends = [value for row in table for value in (row[0], row[-1]) if value is not None] or [0, 1]
+    span, has_percentiles = (min(ends), max(ends)), any(one.percentiles for one in every)
+    if has_percentiles and not binning.magnitudes:
+        span = float(every[0].bars.edges[0]), float(every[0].bars.edges[-1])
+    described = "The median; 25–75%, 10–90% and 1–99%, approximately; and the whole range."
+    return Lines(
+        title=Title.over(tensor.label, "percentiles over steps", steps),
+        lines=tuple(
+            Line(f"percentile {share}", steps, [row[at] for row in table])
+            for at, share in enumerate(series.PERCENTILES)
+        ),
+        band_span=span,
+        marks={one.step or 0: non_finite_line(one.summary) for one in every if one.summary.non_finite},
+        exact=not has_percentiles,
+        remarks=remarks_of(
+            described if has_percentiles else "The saved minimum and maximum.",
+            thinning_remark(min(len(steps), MOST_BANDS), len(steps)),
+            *unread_remarks(results),
+        ),
+    )

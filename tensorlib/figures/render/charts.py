@@ -1,0 +1,366 @@
+"""Figures with axes, as Altair charts. Importing Altair takes a while, so import this only to draw."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import altair as alt
+import numpy as np
+
+from tensorlib.analysis.tabulation import Row
+from tensorlib.core.run import evenly
+from tensorlib.core.text import non_finite_line, number, printable
+from tensorlib.figures.colours import ALERT, BLUE, GREY, SERIES
+from tensorlib.figures.kinds import Histogram, Line, Lines, NamedValues, remarks_of
+from tensorlib.figures.of_values import MOST_BANDS, TYPE_LIMITS
+from tensorlib.reduce.distribution import Range
+
+Spec = dict[str, Any]
+Charted = Histogram | Lines | NamedValues
+
+PICK = "pick"  # The name of a chart's selection.
+MOST_POINTS = 600
+_NO_ERROR = 1e-9
+_COMPACT = {"axis": {"labelPadding": 5, "titlePadding": 6, "titleFontSize": 12}, "title": {"offset": 10}}
+_PLAIN_NUMBER = (
+    "datum.value == 0 || (abs(datum.value) >= 1e-3 && abs(datum.value) < 1e7) "
+    "? format(datum.value, ',.8~r') : format(datum.value, '.6~e')"
+)
+
+# Altair would otherwise validate every part as it is made, which takes ten times as long. The tests validate.
+alt.utils.schemapi.disable_debug_mode()
+
+
+class _Layers:
+    """Collects a chart's layers. Their rows are kept aside by name, so that Altair never walks through them."""
+
+    def __init__(self) -> None:
+        self.charts: list[Any] = []
+        self.datasets: dict[str, Sequence[Row]] = {}
+
+    def of(self, rows: Sequence[Row]) -> Any:
+        name = f"rows_{len(self.datasets)}"
+        self.datasets[name] = rows
+        return alt.Chart(alt.NamedData(name))
+
+    def add(self, *charts: Any) -> None:
+        self.charts += charts
+
+
+def spec_of(figure: Charted, height: int | None = None) -> Spec:
+    """A Vega-Lite specification, without a title."""
+    layers = _Layers()
+    own_height = _draw(layers, figure)
+    chart = alt.layer(*layers.charts).properties(height=height or own_height)
+    spec: Spec = chart.to_dict(validate=False)
+    # With the rows inside each layer, Streamlit passes them on as they are, and need not import pandas.
+    shared = spec.pop("data", None)
+    for layer in spec["layer"]:
+        layer["data"] = {"values": list(layers.datasets[layer.get("data", shared)["name"]])}
+    return spec | {"config": _COMPACT, "padding": {"top": 6, "bottom": 2, "left": 2, "right": 8}}
+
+
+def png_of(figure: Charted) -> bytes:
+    import vl_convert
+
+    subtitle = textwrap.wrap(printable(" ".join(all_remarks(figure))), 120)
+    title = {"text": printable(str(figure.title)), "subtitle": subtitle, "anchor": "start", "limit": 720}
+    spec = spec_of(figure) | {"title": title, "width": 640, "padding": 16, "background": "white"}
+    # The empty list keeps the renderer from fetching anything.
+    return vl_convert.vegalite_to_png(spec, scale=1.5, allowed_base_urls=[])
+
+
+def all_remarks(figure: Charted) -> tuple[str, ...]:
+    """The figure's own, and what this medium leaves out."""
+    if not isinstance(figure, Lines) or figure.band_span:
+        return figure.remarks
+    is_thinned = any(len(line.xs) > MOST_POINTS for line in figure.lines)
+    is_cut = figure.log and any(y is not None and y <= 0 for line in figure.lines for y in line.ys)
+    return remarks_of(
+        *figure.remarks,
+        "Long lines are drawn through the extremes of each stretch." if is_thinned else None,
+        "Values of zero or less have no place on a log scale." if is_cut else None,
+    )
+
+
+def _draw(layers: _Layers, figure: Charted) -> int:
+    """Gives the height that suits the chart."""
+    match figure:
+        case Histogram(style="ridges"):
+            return _ridges(layers, figure)
+        case Histogram(style="overlaid"):
+            return _overlaid(layers, figure)
+        case Histogram():
+            return _single(layers, figure)
+        case Lines():
+            return _bands(layers, figure, figure.band_span) if figure.band_span else _lines(layers, figure)
+        case NamedValues():
+            return _bars(layers, figure) if figure.style == "bars" else _points(layers, figure)
+
+
+def _numeric(channel: Any, field: str, title: str | None, axis: Spec | None = None, **more: Any) -> Any:
+    return channel(
+        field=field, type="quantitative", title=title, axis={"labelExpr": _PLAIN_NUMBER, **(axis or {})}, **more
+    )
+
+
+def _tips(*fields: str) -> list[alt.Tooltip]:
+    return [alt.Tooltip(field=field, type="nominal") for field in fields]
+
+
+def _series_colour(names: Sequence[str]) -> alt.Color:
+    legend = alt.Legend(orient="top", labelLimit=320, title=None, columns=3, offset=2, padding=0)
+    scale = alt.Scale(domain=list(names), range=[BLUE, *SERIES[1:]])
+    return alt.Color("series:N", scale=scale, legend=legend if len(names) > 1 else None)
+
+
+def _span_of(figure: Histogram) -> Range:
+    edges = [part.bars.edges for part in figure.parts]
+    return float(min(one[0] for one in edges)), float(max(one[-1] for one in edges))
+
+
+def _value_axis(field: str, figure: Histogram) -> Any:
+    low, high = _span_of(figure)
+    axis: Spec = {"tickCount": 9, "grid": False}
+    if figure.magnitudes:
+        axis |= {"labelExpr": "format(pow(10, datum.value), '.2~e')", "tickMinStep": 1 if high - low > 2 else 0.1}
+    elif all(part.summary.integer for part in figure.parts):
+        axis["tickMinStep"] = 1
+    scale = alt.Scale(domain=[low, high], nice=False, zero=False)
+    return _numeric(alt.X, field, "magnitude" if figure.magnitudes else "value", axis, scale=scale)
+
+
+def _mark_type_limits(layers: _Layers, figure: Histogram) -> None:
+    low, high = _span_of(figure)
+    marks = [
+        {"at": math.log10(value), "label": f"{name} {end}"}
+        for name, limits in TYPE_LIMITS.items()
+        for end, value in zip(("least", "greatest"), limits, strict=True)
+        if low <= math.log10(value) <= high
+    ]
+    if figure.magnitudes and marks:
+        chart = layers.of(marks).encode(x="at:Q")
+        label = chart.mark_text(align="left", dx=4, y=6, color=ALERT).encode(text="label:N")
+        layers.add(chart.mark_rule(strokeDash=[4, 3], color=ALERT), label)
+
+
+def _single(layers: _Layers, figure: Histogram) -> int:
+    bars, summary = figure.parts[0].bars, figure.parts[0].summary
+    edges, tallest = bars.edges.tolist(), float(bars.counts.max(initial=1))
+    shown = [10**edge for edge in edges] if figure.magnitudes else edges
+    rows = [
+        {
+            "left": edges[at],
+            "right": edges[at + 1],
+            "count": count,
+            "height": count if figure.log else max(count, tallest / 150),  # A lone value must not vanish.
+            "zero": 0,
+            "values": f"{shown[at]:.6g} to {shown[at + 1]:.6g}",
+        }
+        for at, count in enumerate(bars.counts.tolist())
+        if count
+    ]
+    y = _numeric(alt.Y, "height", "count", {"tickMinStep": 1}, stack=None)
+    if figure.log:
+        powers = [10**power for power in range(math.ceil(math.log10(max(tallest, 1))) + 1)]
+        y = _numeric(
+            alt.Y, "height", "count", {"values": powers}, stack=None, scale=alt.Scale(type="symlog", constant=0.5)
+        )
+    layers.add(
+        layers.of(rows)
+        .mark_rect(color=BLUE, x2Offset=-1 if len(edges) < 140 else 0)
+        .encode(x=_value_axis("left", figure), x2="right", y=y, y2="zero", tooltip=_tips("values", "count"))
+        .add_params(alt.selection_interval(name=PICK, encodings=["x"]))
+    )
+    down_to = "" if figure.magnitudes else f", down to {number(summary.min)}"
+    up_to = "" if figure.magnitudes else f", up to {number(summary.max)}"
+    for count, label, side, x in (
+        (bars.below, f"◂ {bars.below:,} below{down_to}", "left", 0),
+        (bars.above, f"{bars.above:,} above{up_to} ▸", "right", "width"),
+    ):
+        if count:
+            layers.add(
+                layers.of([{"label": label}]).mark_text(align=side, x=x, y=-8, color=ALERT).encode(text="label:N")
+            )
+    _mark_type_limits(layers, figure)
+    return 300
+
+
+def _overlaid(layers: _Layers, figure: Histogram) -> int:
+    """Draws shares rather than counts, so that tensors of any sizes compare."""
+    rows: list[Row] = []
+    for part in figure.parts:
+        bars = part.bars
+        total = max(int(bars.counts.sum()) + bars.below + bars.above, 1)
+        counts = [*bars.counts.tolist(), int(bars.counts[-1])]
+        rows += [
+            {"series": part.label, "value": edge, "share": count / total, "count": count}
+            for edge, count in zip(bars.edges.tolist(), counts, strict=True)
+        ]
+    y = _numeric(alt.Y, "share", "share of values", stack=None)
+    if figure.log:
+        least = min((row["share"] for row in rows if row["share"]), default=1)
+        powers = [10.0**power for power in range(math.floor(math.log10(least)), 1)]
+        scale = alt.Scale(type="symlog", constant=least)
+        y = _numeric(alt.Y, "share", "share of values", {"values": powers}, stack=None, scale=scale)
+    colour = _series_colour([part.label for part in figure.parts])
+    layers.add(
+        layers.of(rows)
+        .mark_area(interpolate="step-after", fillOpacity=0.2, line={"strokeWidth": 1.5})
+        .encode(x=_value_axis("value", figure), y=y, color=colour, tooltip=_tips("series", "count"))
+    )
+    _mark_type_limits(layers, figure)
+    return 300
+
+
+def _ridges(layers: _Layers, figure: Histogram) -> int:
+    steps = [part.step or 0 for part in figure.parts]
+    rows: list[Row] = []
+    notes: list[Row] = []
+    for at, part in enumerate(figure.parts):
+        heights = np.log1p(part.bars.counts) if figure.log else part.bars.counts
+        # One towering bar, such as a ReLU's zeros, is cut off rather than let flatten the rest.
+        runner_up = np.sort(heights)[-2:][0]
+        peak = max(min(heights.max(), 1.5 * runner_up) if runner_up else heights.max(), 1)
+        tops = np.minimum(np.append(heights, heights[-1]) / peak, 1) * 1.6 - at
+        rows += [
+            {"value": x, "top": round(top, 3), "base": -at, "step": steps[at]}
+            for x, top in zip(part.bars.edges.tolist(), tops.tolist(), strict=True)
+        ]
+        outside = part.bars.below + part.bars.above
+        said = [non_finite_line(part.summary), f"{outside:,} outside" if outside else ""]
+        if part.summary.max_abs == 0:
+            said.append("all zeros")
+        if any(said):
+            notes.append({"top": -at, "label": ", ".join(filter(None, said))})
+    axis = {"values": list(range(0, -len(steps), -1)), "labelExpr": f"{steps}[-datum.value]", "grid": False}
+    y = _numeric(alt.Y, "top", "step", axis, stack=None, scale=alt.Scale(domain=[0.5 - len(steps), 2], nice=False))
+    layers.add(
+        layers.of(rows)
+        .mark_area(interpolate="step-after", fillOpacity=0.55, fill=BLUE, line={"strokeWidth": 1, "color": BLUE})
+        .encode(x=_value_axis("value", figure), y=y, y2="base", detail="step:N", tooltip=_tips("step"))
+    )
+    if notes:
+        layers.add(layers.of(notes).mark_text(align="right", x="width", dy=-7, color=ALERT).encode(y=y, text="label:N"))
+    _mark_type_limits(layers, figure)
+    return max(min(26 * len(steps) + 90, 640), 360)
+
+
+def _x_axis(figure: Lines) -> Any:
+    axis = {"tickMinStep": 1, "grid": False, "tickCount": 6}
+    return _numeric(alt.X, "x", figure.x_title, axis, scale=alt.Scale(zero=False, nice=False))
+
+
+def _mark_places(layers: _Layers, figure: Lines) -> None:
+    rows = [{"x": x, "values": label} for x, label in evenly(list(figure.marks.items()), MOST_BANDS)]
+    if rows:
+        tips = [alt.Tooltip("x:N", title=figure.x_title), *_tips("values")]
+        rule = layers.of(rows).mark_rule(color=ALERT, strokeDash=[4, 3], strokeWidth=1.5).encode(x="x:Q", tooltip=tips)
+        first = layers.of(rows[:1]).mark_text(align="right", dx=-4, y=6, color=ALERT).encode(x="x:Q", text="values:N")
+        layers.add(rule, first)
+
+
+def _bands(layers: _Layers, figure: Lines, span: Range) -> int:
+    lines, middle = figure.lines, len(figure.lines) // 2
+    rows = [
+        {"x": lines[0].xs[at], **{line.name: line.ys[at] for line in lines}}
+        for at in evenly(range(len(lines[0].xs)), MOST_BANDS)
+    ]
+    chart, scale = layers.of(rows).encode(x=_x_axis(figure)), alt.Scale(domain=list(span), nice=False, zero=False)
+    for low, high in zip(lines[:middle], reversed(lines), strict=False):
+        band = chart.mark_area(opacity=0.22, color=BLUE, clip=True)
+        layers.add(band.encode(y=_numeric(alt.Y, low.name, "value", scale=scale), y2=high.name))
+    tips = [alt.Tooltip("x:N", title="step"), *(alt.Tooltip(f"{line.name}:Q", format=".4g") for line in lines)]
+    median = chart.mark_line(color=BLUE, clip=True, point={"color": BLUE, "size": 18})
+    layers.add(median.encode(y=_numeric(alt.Y, lines[middle].name, "value", scale=scale), tooltip=tips))
+    _mark_places(layers, figure)
+    return 360
+
+
+def _lines(layers: _Layers, figure: Lines) -> int:
+    """A value that can't be drawn breaks its line."""
+    rows = []
+    for line in figure.lines:
+        for x, y in _thinned(line):
+            is_drawable = y is not None and math.isfinite(y) and (y > 0 or not figure.log)
+            rows.append({"series": line.name, "x": x, "value": y if is_drawable else None})
+    scale = alt.Scale(type="log") if figure.log else alt.Scale(zero=False)
+    tips = [*_tips("series"), alt.Tooltip("x:N", title=figure.x_title), alt.Tooltip("value:Q", format=".5g")]
+    layers.add(
+        layers.of(rows)
+        .mark_line(strokeWidth=2, point={"size": 22 if len(rows) < 200 else 1})
+        .encode(
+            x=_x_axis(figure),
+            y=_numeric(alt.Y, "value", None, {"tickCount": 5}, scale=scale),
+            color=_series_colour([line.name for line in figure.lines]),
+            tooltip=tips,
+        )
+    )
+    _mark_places(layers, figure)
+    return 240
+
+
+def _thinned(line: Line) -> list[tuple[int, float | None]]:
+    """Keeps each stretch's extremes, so that no spike is lost. argmin and argmax also find a NaN."""
+    if len(line.xs) <= MOST_POINTS:
+        return list(zip(line.xs, line.ys, strict=True))
+    values = np.array(line.ys, float)
+    stretches = np.array_split(np.arange(len(values)), MOST_POINTS // 2)
+    kept = {int(part[pick(values[part])]) for part in stretches for pick in (np.argmin, np.argmax)}
+    return [(line.xs[at], line.ys[at]) for at in sorted(kept | {0, len(values) - 1})]
+
+
+def _group_scale(figure: NamedValues) -> alt.Scale:
+    return alt.Scale(domain=list(figure.colours), range=list(figure.colours.values()))
+
+
+def _bars(layers: _Layers, figure: NamedValues) -> int:
+    rows = [
+        {"name": n, "value": v, "group": g} for n, v, g in zip(figure.names, figure.values, figure.groups, strict=True)
+    ]
+    layers.add(
+        layers.of(rows)
+        .mark_bar(stroke=GREY, strokeWidth=0.5)  # The outline keeps a dark bar visible on a dark page.
+        .encode(
+            y=alt.Y("name:N", sort=None, title=None),
+            x=_numeric(alt.X, "value", None, scale=alt.Scale(domain=[0, 1])),
+            color=alt.Color("group:N", scale=_group_scale(figure), legend=None),
+            tooltip=[*_tips("name"), alt.Tooltip("value:Q", format=".3f")],
+        )
+    )
+    return max(220, 18 * len(rows) + 60)
+
+
+def _points(layers: _Layers, figure: NamedValues) -> int:
+    rows = [
+        {
+            "position": at,
+            "name": name,
+            "group": group,
+            "value": 1.0 if math.isnan(value) else min(max(value, _NO_ERROR), 1e6),
+        }
+        for at, (name, value, group) in enumerate(zip(figure.names, figure.values, figure.groups, strict=True))
+    ]
+    legend = alt.Legend(orient="top", title=None)
+    x_axis, x_scale = {"tickMinStep": 1, "grid": False}, alt.Scale(nice=False, padding=10)
+    y_axis = {
+        "labelExpr": f"datum.value <= {_NO_ERROR} ? 'none' : format(datum.value, '.0e')",
+        "values": [10.0**power for power in range(-9, 7, 3)],
+    }
+    y_scale = alt.Scale(type="log", domainMin=_NO_ERROR, padding=10)
+    layers.add(
+        layers.of(rows)
+        .mark_point(filled=True, size=70, cursor="pointer")
+        .encode(
+            x=_numeric(alt.X, "position", "position in the order of computation", x_axis, scale=x_scale),
+            y=_numeric(alt.Y, "value", figure.value_title, y_axis, scale=y_scale),
+            color=alt.Color("group:N", scale=_group_scale(figure), legend=legend),
+            shape=alt.Shape(
+                "group:N", scale=alt.Scale(domain=list(figure.colours), range=["circle", "diamond"]), legend=legend
+            ),
+            tooltip=[*_tips("name"), alt.Tooltip("value:Q", format=".3g")],
+        )
+        .add_params(alt.selection_point(name=PICK, fields=["name"]))
+    )
+    return 260

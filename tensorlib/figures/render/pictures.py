@@ -1,0 +1,27 @@
+"""Any figure as a PNG."""
+
+from tensorlib.figures.kinds import Cards, Figure, HeatMap, Histogram, Lines, NamedValues, Scatter, Table, TileGrid
+from tensorlib.figures.render import raster
+
+
+def png_of(figure: Figure) -> bytes:
+    match figure:
+        case Histogram(style="single"):
+            return raster.histogram(figure)
+        case Histogram(style="gallery"):
+            return raster.gallery(figure)
+        case Histogram() | Lines() | NamedValues():
+            from tensorlib.figures.render import charts
+
+            return charts.png_of(figure)
+        case HeatMap():
+            return raster.heat_map(figure)
+        case TileGrid():
+            return raster.tile_grid(figure)
+        case Cards():
+            return raster.cards(figure)
+        case Scatter():
+            return raster.scatter(figure)
+        case Table():
+            return raster.table(figure)
+    raise NotImplementedError(f"{type(figure).__name__} has no renderer.")

@@ -1,0 +1,45 @@
+"""Rows as CSV, and a table's cells as text."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensorlib.analysis.tabulation import Row
+from tensorlib.core.text import number
+from tensorlib.figures.kinds import Column
+
+
+def as_csv(rows: Iterable[Mapping[str, Any]]) -> bytes:
+    rows = list(rows)
+    text = io.StringIO()
+    writer = csv.writer(text)
+    columns = list(dict.fromkeys(key for one in rows for key in one))
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(one.get(key)) for key in columns] for one in rows)
+    return text.getvalue().encode("utf-8", "backslashreplace")
+
+
+def _cell(value: object) -> object:
+    # A spreadsheet would run such a text as a formula.
+    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else value
+
+
+def cell_text(row: Row, column: Column) -> str:
+    value = row.get(column.key)
+    if value is None:
+        return ""
+    match column.kind:
+        case "count" | "number":
+            return number(value)
+        case "precise":
+            return f"{value:.6f}"
+        case "percent":
+            return f"{value:.1f}%"
+        case "decibels":
+            return f"{value:.1f}"
+        case "flag":
+            return "yes" if value else "no"
+        case "error" | "warning":
+            return "; ".join(value)
+    return str(value)

@@ -1,0 +1,267 @@
+"""Figures of pixels and cells, and histograms in bulk, drawn with Pillow. A plotting library takes far longer."""
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from tensorlib.core.data import Array
+from tensorlib.core.text import number, statistics_line
+from tensorlib.figures import colours, pixels
+from tensorlib.figures.colours import Scale
+from tensorlib.figures.kinds import (
+    Binned,
+    Cards,
+    Figure,
+    HeatMap,
+    Histogram,
+    Scatter,
+    Table,
+    TileGrid,
+    paging_remark,
+    remarks_of,
+)
+from tensorlib.figures.render.lettering import INK, MUTED, write_text
+from tensorlib.figures.render.plain_text import cell_text
+
+_WIDTH, _HEIGHT = 640, 400
+_LEFT, _TOP = 64, 72
+# Histograms are drawn in greys, two of which the palette turns into colours.
+_BAR, _ALERT, _RULE, _PAPER = 1, 2, 228, 255
+_MARGIN, _LINE = 16, 16
+_MOST_TABLE_ROWS = 100
+_PALETTE = [
+    0,
+    0,
+    0,
+    *colours.rgb(colours.SERIES[0]),
+    *colours.rgb(colours.SERIES[5]),
+    *np.arange(3, 256).repeat(3).tolist(),
+]
+
+
+def _ticks(low: float, high: float, most: int, integer: bool = False) -> list[float]:
+    rough = max((high - low) / most, 1 if integer else 1e-300)
+    unit = 10.0 ** math.floor(math.log10(rough))
+    step = unit * next(multiple for multiple in (1, 2, 5, 10, 20) if multiple * unit >= rough)
+    return [at * step for at in range(math.ceil(low / step), math.floor(high / step) + 1)][: most + 1]
+
+
+def _encoded(image: Image.Image) -> bytes:
+    content = io.BytesIO()
+    image.save(content, "PNG", compress_level=1)
+    return content.getvalue()
+
+
+def histogram(figure: Histogram) -> bytes:
+    return _encoded(_histogram(str(figure.title), figure, figure.parts[0], _WIDTH, _HEIGHT))
+
+
+def _histogram(title: str, figure: Histogram, part: Binned, width: int, height: int) -> Image.Image:
+    summary, bars, log = part.summary, part.bars, figure.log
+    right, bottom = width - 24, height - 36
+    image = Image.new("L", (width, height), _PAPER)
+    draw = ImageDraw.Draw(image)
+    write_text(image, _MARGIN, 10, title, 16, INK)
+    write_text(image, _MARGIN, 34, statistics_line(summary))
+    # On a log scale, the bar of a single value starts a little above the axis.
+    lift = 0.3 if log else 0
+    heights = np.where(bars.counts > 0, np.log10(np.maximum(bars.counts, 1)) + lift, 0) if log else bars.counts
+    top = max(float(heights.max(initial=0)), 1)
+    for tick in _ticks(0, top - lift, 5, integer=True):
+        y = bottom - (tick + lift) / top * (bottom - _TOP)
+        draw.line((_LEFT, y, right, y), _RULE)
+        write_text(image, _LEFT - 6, y - 7, f"{10**tick if log else tick:g}", align=1)
+    low, high = (float(bars.edges[0]), float(bars.edges[-1])) if bars.edges.size else (0, 1)
+    places = _LEFT + (bars.edges - low) / ((high - low) or 1) * (right - _LEFT)
+    for start, stop, tall in zip(places.tolist(), places[1:].tolist(), heights.tolist(), strict=False):
+        if tall:
+            stop = max(stop - (2 if stop - start > 4 else 1), start)
+            draw.rectangle((start, bottom - max(tall / top * (bottom - _TOP), 2), stop, bottom), _BAR)
+    draw.line((_LEFT, bottom, right, bottom), MUTED)
+    digits = 4 + max(math.ceil(math.log10(max(-low, high, 1e-300) / max(high - low, 1e-300))), 0)
+    are_integers = high - low > 2 if figure.magnitudes else summary.integer
+    for tick in _ticks(low, high, 7 if digits < 7 and width >= _WIDTH else 4, are_integers):
+        x = _LEFT + (tick - low) / ((high - low) or 1) * (right - _LEFT)
+        draw.line((x, bottom, x, bottom + 4), MUTED)
+        write_text(image, x, bottom + 8, number(10**tick, 2) if figure.magnitudes else number(tick, digits), align=0.5)
+    if caveats := _caveats(figure, part):
+        draw.rectangle((_MARGIN, 55, _MARGIN + 7, 62), _ALERT)
+        write_text(image, 30, 51, caveats, ink=INK)
+    image.putpalette(_PALETTE)
+    return image
+
+
+def _caveats(figure: Histogram, part: Binned) -> str:
+    summary, bars = part.summary, part.bars
+    apart = [(summary.nan, "NaN"), (summary.posinf + summary.neginf, "infinite")]
+    if figure.magnitudes:
+        apart += [(summary.zeros, "zero"), (bars.below, "smaller"), (bars.above, "larger")]
+    else:
+        apart += [
+            (bars.below, f"below, down to {number(summary.min)}"),
+            (bars.above, f"above, up to {number(summary.max)}"),
+        ]
+    not_drawn = "; ".join(f"{count:,} {what}" for count, what in apart if count)
+    return " ".join(
+        remarks_of(None if figure.exact else "Estimated.", f"Not drawn: {not_drawn}" if not_drawn else None)
+    )
+
+
+def _page(figure: Figure, width: int, height: int, notes: Sequence[str] = ()) -> tuple[Image.Image, int]:
+    """A white page with the title and remarks at its top, and the y at which there is room of the given height."""
+    width = max(width + 2 * _MARGIN, _WIDTH, min(9 * len(str(figure.title)), 1400))
+    lines = [line for text in (*notes, *figure.remarks) for line in textwrap.wrap(text, (width - 2 * _MARGIN) // 7)]
+    top = 42 + _LINE * len(lines)
+    image = Image.new("RGB", (width, top + height + _MARGIN), "white")
+    write_text(image, _MARGIN, 10, str(figure.title), 16, INK)
+    for at, line in enumerate(lines):
+        write_text(image, _MARGIN, 34 + _LINE * at, line)
+    return image, top
+
+
+def _legend(image: Image.Image, y: int, scale: Scale | None, swatches: Sequence[tuple[str, Sequence[int]]]) -> None:
+    x = _MARGIN
+    if scale:
+        write_text(image, 76, y, number(scale.low, 3), align=1)
+        image.paste(Image.fromarray(colours.table(scale.map)[None].repeat(10, 0)), (82, y + 3))
+        write_text(image, 344, y, number(scale.high, 3) + (", log scale" if scale.log else ""))
+        x = 470
+    for name, colour in swatches:
+        if x + 7 * len(name) + 16 < image.width:
+            image.paste(tuple(colour), (x, y + 3, x + 10, y + 13))
+            write_text(image, x + 14, y, name)
+        x += 7 * len(name) + 26
+
+
+def _sheet(
+    figure: Figure,
+    pictures: Sequence[Array],
+    captions: Sequence[str],
+    zoom: int,
+    notes: Sequence[str] = (),
+    scale: Scale | None = None,
+    swatches: Sequence[tuple[str, Sequence[int]]] = (),
+    columns: int | None = None,
+) -> bytes:
+    """Pictures in rows, enlarged with crisp cells, each above its caption."""
+    height, width = (zoom * max((picture.shape[axis] for picture in pictures), default=1) for axis in (0, 1))
+    step_x, step_y = max(width, 6 * max(map(len, captions), default=0)) + 8, height + 24
+    columns = columns or max(min(len(pictures), 1240 // step_x), 1)
+    image, top = _page(figure, columns * step_x, 24 + step_y * math.ceil(len(pictures) / columns), notes)
+    _legend(image, top, scale, swatches)
+    for at, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
+        x, y = _MARGIN + at % columns * step_x, top + 24 + at // columns * step_y
+        image.paste(Image.fromarray(picture).resize((width, height), Image.Resampling.NEAREST), (x, y))
+        if isinstance(figure, TileGrid):
+            ImageDraw.Draw(image).rectangle((x - 1, y - 1, x + width, y + height), outline=(_RULE,) * 3)
+        write_text(image, x, y + height + 3, caption)
+    return _encoded(image)
+
+
+def _zoom(pictures: Sequence[Array]) -> int:
+    longest = max((max(picture.shape[:2]) for picture in pictures), default=1)
+    if len(pictures) <= 4:
+        return max((512 if len(pictures) == 1 else 256) // longest, 1)
+    return max((96 if len(pictures) <= 128 and longest > 1 else 36) // longest, 1)
+
+
+def gallery(figure: Histogram) -> bytes:
+    each = [np.asarray(_histogram(part.label, figure, part, 500, 230).convert("RGB")) for part in figure.parts]
+    return _sheet(figure, each, [""] * len(each), 1, columns=max(min(len(each), 3), 1))
+
+
+def tile_grid(figure: TileGrid) -> bytes:
+    page, dead = figure.tiles, set(figure.dead)
+    pictures = list(pixels.paint(page, figure.scale))
+    captions = [f"{channel} dead" if channel in dead else str(channel) for channel in page.channels]
+    scale = figure.scale if page.values.ndim == 3 else None
+    notes = [figure.statistics]
+    if page.wrapped:
+        notes.append(f"The first {page.wrapped:,} cells are the values, row after row.")
+    swatches = colours.non_finite_swatches(page.values)
+    return _sheet(figure, pictures, captions or [""] * len(pictures), _zoom(pictures), notes, scale, swatches)
+
+
+def cards(figure: Cards) -> bytes:
+    pictures: list[Array] = []
+    captions, notes = [], []
+    for heading, card in zip(figure.headings, figure.cards, strict=True):
+        pictures += card.panels.values()
+        captions += [name if len(figure.cards) == 1 else f"{heading} {name}" for name in card.panels]
+        guesses = ", ".join(name if chance is None else f"{name} {chance:.0%}" for name, chance in card.top)
+        if said := remarks_of(card.caption, f"predicted {guesses}" if guesses else None):
+            notes.append(f"{heading}: {' · '.join(said)}")
+    per_card = max((len(card.panels) for card in figure.cards), default=0)
+    columns = per_card if per_card > 1 else None
+    return _sheet(figure, pictures, captions, _zoom(pictures), notes, figure.scale, figure.legend, columns)
+
+
+def heat_map(figure: HeatMap) -> bytes:
+    rows, columns = figure.values.shape
+    down, across = ([_shortened(text, 44) for text in ticks.texts] for ticks in (figure.down, figure.across))
+    left = _MARGIN + 7 * max(map(len, down), default=0) + 8
+    cell_x, cell_y = min(max(760 // max(columns, 1), 1), 60), min(max(640 // max(rows, 1), 1), 22)
+    note = f"{figure.measure}, by {figure.down.title} (down) and {figure.across.title} (across)"
+    image, top = _page(figure, left + columns * cell_x + 30, rows * cell_y + 48, [note])
+    _legend(image, top, figure.scale, colours.non_finite_swatches(figure.values[~figure.absent]))
+    top += 26
+    painted = figure.scale.paint(figure.values)
+    painted[figure.absent] = _PAPER
+    image.paste(Image.fromarray(painted.repeat(cell_y, 0).repeat(cell_x, 1)), (left, top))
+    for row in range(0, rows, math.ceil(14 / cell_y)):
+        write_text(image, left - 6, top + (row + 0.5) * cell_y - 7, down[row], align=1)
+    for column in range(0, columns, math.ceil((7 * max(map(len, across), default=0) + 10) / cell_x)):
+        write_text(image, left + (column + 0.5) * cell_x, top + rows * cell_y + 4, across[column], align=0.5)
+    for row in figure.flagged:
+        write_text(image, left + columns * cell_x + 4, top + (row + 0.5) * cell_y - 7, "<", ink=INK)
+    for row, column in np.argwhere(~figure.absent).tolist() if figure.write_values and cell_y >= 14 else ():
+        ink = INK if painted[row, column, 1] > 140 else _PAPER
+        x, y = left + (column + 0.5) * cell_x, top + (row + 0.5) * cell_y - 7
+        write_text(image, x, y, number(figure.values[row, column].item()), ink=ink, align=0.5)
+    return _encoded(image)
+
+
+def scatter(figure: Scatter) -> bytes:
+    width, height, count = 860, 560, len(figure.points)
+    image, top = _page(figure, width + 80, height + 50, [f"Coloured by {figure.coloured_by}."])
+    if isinstance(figure.legend, Scale):
+        _legend(image, top, figure.legend, ())
+    else:
+        _legend(image, top, None, figure.legend)
+    draw, radius = ImageDraw.Draw(image), 1 if count > 5000 else 3
+    places = (figure.shares * (width, -height) + (_MARGIN + 8, top + 36 + height)).tolist()
+    inside = np.all((figure.shares >= 0) & (figure.shares <= 1), axis=1)
+    for at in np.flatnonzero(inside).tolist():
+        x, y = places[at]
+        draw.rectangle((x - radius, y - radius, x + radius, y + radius), tuple(figure.palette[figure.groups[at]]))
+    for at in range(count) if count <= 100 else figure.marked:
+        if inside[at]:
+            x, y = places[at]
+            if at in figure.marked:
+                draw.ellipse((x - 6, y - 6, x + 6, y + 6), outline=colours.ALERT, width=2)
+            write_text(image, x + 9, y - 7, figure.labels[at][:24], ink=INK)
+    return _encoded(image)
+
+
+def table(figure: Table) -> bytes:
+    columns = [column for column in figure.filled_columns if column.kind != "sparkline"]
+    lines = [[column.label or column.key for column in columns]]
+    lines += [[_shortened(cell_text(row, column), 80) for column in columns] for row in figure.cells[:_MOST_TABLE_ROWS]]
+    widths = [7 * max(map(len, texts)) + 14 for texts in zip(*lines, strict=True)]
+    notes = remarks_of(paging_remark(len(lines) - 1, len(figure.cells), "rows"))
+    image, top = _page(figure, sum(widths), 20 * len(lines), notes)
+    for at, texts in enumerate(lines):
+        x, y = _MARGIN, top + 20 * at
+        ImageDraw.Draw(image).line((x, y + 18, x + sum(widths), y + 18), (_RULE,) * 3)
+        for text, width in zip(texts, widths, strict=True):
+            write_text(image, x, y + 1, text, ink=INK if at else MUTED)
+            x += width
+    return _encoded(image)
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"...{text[3 - most :]}"

@@ -1,0 +1,61 @@
+"""Where a run's values stop being finite. From there on, they prove nothing else."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+
+from tensorlib.core.meaning import Role
+from tensorlib.core.summary import Summary
+from tensorlib.core.tensor import Tensor
+from tensorlib.semantics import names
+
+Statistics = Mapping[Tensor, Summary]
+
+
+@dataclass(frozen=True)
+class Breakage:
+    """The tensors with NaN or infinity that shouldn't be there, in a list for each step."""
+
+    recovered: list[list[Tensor]]  # At these steps only gradients overflow, and the run goes on.
+    lasting: list[list[Tensor]]
+
+    @property
+    def first_step(self) -> float:
+        step = self.lasting[0][0].step if self.lasting else None
+        return math.inf if step is None else step
+
+
+def breakage_in(statistics: Statistics) -> Breakage:
+    once_finite = {tensor.name for tensor, summary in statistics.items() if not summary.non_finite}
+    broken = [
+        t for t, summary in statistics.items() if summary.non_finite and not _is_mask(t, summary, t.name in once_finite)
+    ]
+    if all(tensor.role is Role.TARGET for tensor in broken):  # These are holes in a depth map, which the loss skips.
+        return Breakage([], [])
+    # Targets that always have holes explain nothing.
+    broken = [t for t in broken if t.role is not Role.TARGET or t.name in once_finite]
+    steps = [list(group) for _, group in groupby(broken, key=lambda tensor: tensor.step)]
+    recovered = _recovered_steps(statistics, steps)
+    return Breakage(recovered, [group for group in steps if not any(group is other for other in recovered)])
+
+
+def _is_mask(tensor: Tensor, summary: Summary, once_finite: bool) -> bool:
+    if summary.nan or summary.posinf:
+        return False
+    if names.is_named_a_mask(tensor):
+        return True
+    if not summary.finite or once_finite:
+        return False
+    # It may be a mask itself, or attention scores that one was added to.
+    scores = len(tensor.shape) >= 2 and tensor.role is Role.ACTIVATION and summary.neginf >= summary.count / 8
+    return scores or (summary.min == summary.max and tensor.role not in (Role.LOSS, Role.GRADIENT))
+
+
+def _recovered_steps(statistics: Statistics, steps: list[list[Tensor]]) -> list[list[Tensor]]:
+    bad = {group[0].step for group in steps}
+    last_good = max((t.step or 0 for t in statistics if t.step not in bad and t.role is Role.GRADIENT), default=-1)
+    overflows = [g for g in steps if g[0].step is not None and all(tensor.role is Role.GRADIENT for tensor in g)]
+    recovered = [group for group in overflows if (group[0].step or 0) < last_good]
+    # A run that has recovered before is given the benefit of the doubt at its last step.
+    return overflows if recovered and len(steps) == len(overflows) <= len(recovered) + 1 else recovered

@@ -1,0 +1,45 @@
+"""Every rule that a module in rules/ declares."""
+
+import importlib
+import math
+import pkgutil
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.selection import Threshold, Thresholds
+from tensorlib.health import rules
+from tensorlib.health.rule import Rule
+
+
+def _declared() -> list[Rule]:
+    modules = [importlib.import_module(f"{rules.__name__}.{one.name}") for one in pkgutil.iter_modules(rules.__path__)]
+    found = [value for module in modules for value in vars(module).values() if isinstance(value, Rule)]
+    return sorted(found, key=lambda one: one.priority)
+
+
+RULES: Mapping[str, Rule] = MappingProxyType({one.id: one for one in _declared()})
+THRESHOLDS: Mapping[str, Threshold] = MappingProxyType(
+    {threshold.name: threshold for one in RULES.values() for threshold in one.thresholds}
+)
+
+
+def checked_thresholds(changed: Mapping[str, float | str]) -> Thresholds:
+    values = {}
+    for name, value in changed.items():
+        if name not in THRESHOLDS:
+            raise TensorlibError(f"There is no threshold {name!r}. Choose from {', '.join(THRESHOLDS)}.")
+        try:
+            values[name] = float(value)
+        except (TypeError, ValueError):
+            values[name] = math.nan
+        if not 0 <= values[name] < math.inf:
+            raise TensorlibError(f"The threshold {name} is {value!r}. Give a number, zero or more.")
+    return Thresholds(tuple(sorted(values.items())))
+
+
+def checked_rule_ids(ids: Iterable[str]) -> tuple[str, ...]:
+    wanted = set(ids)
+    if unknown := wanted - RULES.keys():
+        raise TensorlibError(f"There is no rule {min(unknown)!r}. Choose from {', '.join(RULES)}.")
+    return tuple(sorted(wanted))

@@ -1,0 +1,59 @@
+"""Work done on visitors' behalf: shared by all who ask for it, and dropped once nobody does."""
+
+import contextvars
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from tensorlib.core.data import Progress
+from tensorlib.reduce.engine import Abandoned, still_wanted
+
+MOST_AT_ONCE = 8
+PATIENCE_SECONDS = 1.5  # Long enough for a rerun that wants the same thing to ask again.
+
+_pool = ThreadPoolExecutor(MOST_AT_ONCE, "tensorlib-job")
+_lock = threading.Lock()
+_running: dict[str, "Job"] = {}
+
+
+class Job:
+    def __init__(self, key: str, work: Callable[[Progress], Any]) -> None:
+        self.share_done = 0.0
+        self._key, self._asked = key, time.monotonic()
+        self.future: Future[Any] = _pool.submit(contextvars.Context().run, self._run, work)
+
+    def keep(self) -> None:
+        self._asked = time.monotonic()
+
+    def _is_wanted(self) -> bool:
+        return time.monotonic() - self._asked < PATIENCE_SECONDS
+
+    def _report(self, done: int, total: int) -> None:
+        self.share_done = min(done / total, 1.0) if total else 0.0
+
+    def _run(self, work: Callable[[Progress], Any]) -> Any:
+        still_wanted.set(self._is_wanted)
+        try:
+            if not self._is_wanted():
+                raise Abandoned
+            return work(self._report)
+        finally:
+            with _lock:
+                del _running[self._key]
+
+
+def wait_for(
+    key: str, work: Callable[[Progress], Any], meanwhile: Callable[[float], None], interval: float = 0.25
+) -> Any:
+    """The result of the work with that key. If `meanwhile` raises, the waiting ends, and so may the work."""
+    while True:
+        with _lock:
+            job = _running[key] = _running.get(key) or Job(key, work)
+        job.keep()
+        while not wait([job.future], interval).done:
+            meanwhile(job.share_done)
+            job.keep()
+        if not isinstance(job.future.exception(), Abandoned):  # Otherwise it was dropped just as we came.
+            return job.future.result()

@@ -1,1 +1,0 @@
-"""Turns values into pictures, for the pages and the exports alike."""

@@ -1,0 +1,1 @@
+"""What tensors mean: every guess about roles, axes, layers and tasks is made here."""

@@ -1,0 +1,95 @@
+"""What each axis of a tensor is. Pages, rules and exports all ask here, so one correction reaches them all."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import lru_cache
+
+from tensorlib.core.meaning import AxisKind, Layout, Role
+from tensorlib.core.tensor import Tensor
+from tensorlib.semantics import flow_axes, kernel_axes
+from tensorlib.semantics.network import Network, network_of
+
+
+class Basis(StrEnum):
+    USER = "as you set them"
+    FILE = "stated by the file"
+    GUESS = "guessed"
+
+
+@dataclass(frozen=True)
+class Axes:
+    kinds: tuple[AxisKind, ...]
+    basis: Basis
+
+    def find(self, *kinds: AxisKind) -> int | None:
+        """The axis of the first of these kinds that there is."""
+        return next((self.kinds.index(kind) for kind in kinds if kind in self.kinds), None)
+
+    @property
+    def named_channel(self) -> int | None:
+        return self.find(AxisKind.OUTPUT, AxisKind.CHANNEL, AxisKind.CLASS, AxisKind.HEAD)
+
+    @property
+    def channel(self) -> int:
+        """The axis to take channel by channel. It is the last one where none is of such a kind."""
+        return max(len(self.kinds) - 1, 0) if self.named_channel is None else self.named_channel
+
+    def with_kind(self, axis: int, kind: AxisKind) -> tuple[AxisKind, ...]:
+        """If another axis was of that kind, the two trade kinds."""
+        kinds = list(self.kinds)
+        if kind in kinds and kind is not AxisKind.OTHER:
+            kinds[kinds.index(kind)] = kinds[axis]
+        kinds[axis] = kind
+        return tuple(kinds)
+
+    def __str__(self) -> str:
+        return f"{', '.join(self.kinds)} ({self.basis})" if self.kinds else ""
+
+
+def axes_of(tensor: Tensor) -> Axes:
+    """From the user, else from the source, else guessed from the tensor and its neighbours."""
+    return _all_axes(network_of(tensor))[tensor.name]
+
+
+def channel_axis(tensor: Tensor) -> int:
+    return axes_of(tensor).channel
+
+
+def axes_against(prediction: Tensor, target: Tensor | None) -> Axes:
+    """A prediction's axes, given a target that the user may have chosen and that its name need not give away."""
+    axes = axes_of(prediction)
+    fitting = flow_axes.fitting_labels(prediction.shape, target.shape) if target else None
+    return Axes(fitting, Basis.GUESS) if fitting and axes.basis is Basis.GUESS else axes
+
+
+def is_depthwise(weight: Tensor) -> bool:
+    if len(weight.shape) < 3:
+        return False
+    if weight.entry.layout is Layout.LAST_DEPTHWISE:
+        return True
+    has_one_input = axes_of(weight).kinds[:2] == (AxisKind.OUTPUT, AxisKind.INPUT) and weight.shape[1] == 1
+    return has_one_input and weight.name not in _readers_of_grey_pictures(network_of(weight))
+
+
+@lru_cache(maxsize=16)
+def _readers_of_grey_pictures(network: Network) -> set[str | None]:
+    """The first convolution on pictures of one channel has the shape of a depthwise one."""
+    headers = network.headers.values()
+    ranks = {len(header.shape) for header in headers if header.role is Role.INPUT and header.shape[1:2] == (1,)}
+    return {next((h.name for h in headers if h.role is Role.WEIGHT and len(h.shape) == rank), None) for rank in ranks}
+
+
+@lru_cache(maxsize=16)
+def _all_axes(network: Network) -> dict[str, Axes]:
+    layouts = kernel_axes.guess_layouts(network)
+    found: dict[str, Axes] = {}
+    for name, header in network.headers.items():
+        if header.corrected_axes:
+            found[name] = Axes(header.corrected_axes, Basis.USER)
+        elif name in layouts:
+            basis = Basis.FILE if header.layout else Basis.GUESS
+            found[name] = Axes(kernel_axes.kinds_in(layouts[name], len(header.shape)), basis)
+        elif kinds := flow_axes.stated_by_module(header):
+            found[name] = Axes(kinds, Basis.FILE)
+    guessed = flow_axes.guess(network, {name: axes.kinds for name, axes in found.items()})
+    return {name: Axes(kinds, Basis.GUESS) for name, kinds in guessed.items()} | found

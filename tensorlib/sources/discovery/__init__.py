@@ -1,0 +1,1 @@
+"""Tells what files are, and makes one run of them."""

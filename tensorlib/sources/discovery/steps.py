@@ -1,0 +1,92 @@
+"""Which part of a file's path is its step, and which its name."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from tensorlib.sources.formats import known
+
+_MARKERS = ("step", "iteration", "iter", "checkpoint", "ckpt", "epoch")  # The finest first.
+_MARKED = re.compile(
+    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+    rf"(?i:(?:global_?)?({'|'.join(_MARKERS)})s?)[-_=. ]?([0-9]{{1,18}})(?![A-Za-z0-9])"
+)
+_DOUBLE_SUFFIXES = "|".join(re.escape(suffix) for suffix in known.SUFFIXES if suffix.count(".") > 1)
+_EXTENSION = re.compile(rf"(?:\.\w+\.index\.json|{_DOUBLE_SUFFIXES}|\.[a-z][a-z0-9]*)$", re.IGNORECASE)
+_DIGITS = re.compile(r"[0-9]{1,18}")
+_BUNDLE_NUMBER = re.compile(r"-([0-9]{1,18})$")
+_METRIC = re.compile(r"[-_]?[A-Za-z_]+=-?[0-9.]+")  # Lightning's val_loss=0.32.
+# What numbered folders and files are called when the numbers count something other than time.
+_NUMBERED_THINGS = re.compile(
+    r"(?:.*[._])?(layers?|blocks?|stages?|heads?|experts?|channels?|features|h|vars|clients?|ranks?|workers?"
+    r"|folds?|seeds?|encoder|decoder|sequential|resblocks)",
+    re.IGNORECASE,
+)
+SHARD = re.compile(r"-([0-9]{1,6})-of-([0-9]{1,6})(?=\.|$)")
+
+
+class Place(NamedTuple):
+    stem: str  # The path without its extension, step and shard number.
+    step: int | None
+
+
+def without_extension(path: str) -> str:
+    return _EXTENSION.sub("", path) or path
+
+
+def places(paths: Sequence[str]) -> dict[str, Place]:
+    """Each path's place. Where steps restart in each epoch, the epoch stays in the name."""
+    found = {path: _place(path, keep_coarser=False) for path in paths}
+    if len(set(found.values())) == len(found):
+        return found
+    careful = {path: _place(path, keep_coarser=True) for path in paths}
+    return careful if len(set(careful.values())) > len(set(found.values())) else found
+
+
+def _place(path: str, keep_coarser: bool) -> Place:
+    folder, _, file = path.rpartition("/")
+    parts = [*(folder.split("/") if folder else []), _file_stem(file)]
+    marks = [(rank, -at, step) for at, part in enumerate(parts) for rank, step in _marks(part)]
+    if marks:
+        finest, _, step = min(marks)
+        return Place(_joined([_unmarked(part, finest if keep_coarser else None) for part in parts]), step)
+    if file.endswith(".index") and (number := _BUNDLE_NUMBER.search(parts[-1])):
+        return Place(_joined([*parts[:-1], parts[-1][: number.start()]]), int(number[1]))
+    numbered = [
+        at
+        for at, part in enumerate(parts)
+        if _DIGITS.fullmatch(part) and (_is_padded(part) or not (at and _NUMBERED_THINGS.fullmatch(parts[at - 1])))
+    ]
+    if not numbered:
+        return Place(_joined(parts), None)
+    at = next((at for at in numbered if _is_padded(parts[at])), numbered[0])
+    return Place(_joined(parts[:at] + parts[at + 1 :]), int(parts[at]))
+
+
+def _is_padded(digits: str) -> bool:
+    return len(digits) >= 4
+
+
+def _joined(parts: list[str]) -> str:
+    return "/".join(filter(None, parts))
+
+
+@lru_cache(maxsize=65536)
+def _file_stem(file: str) -> str:
+    stem = without_extension(file)
+    return SHARD.sub("", file if _MARKED.fullmatch(file[len(stem) + 1 :]) else stem)
+
+
+@lru_cache(maxsize=65536)
+def _marks(part: str) -> tuple[tuple[int, int], ...]:
+    return tuple((_MARKERS.index(match[1].lower()), int(match[2])) for match in _MARKED.finditer(part))
+
+
+@lru_cache(maxsize=65536)
+def _unmarked(part: str, only: int | None) -> str:
+    if not _marks(part):
+        return part
+    cut = _MARKED.sub(lambda match: "\0" if only in (None, _MARKERS.index(match[1].lower())) else match[0], part)
+    cut = _METRIC.sub("", cut) if only is None else cut
+    return re.sub(r"[-_. ]?\0", "", cut).strip("-_. ")

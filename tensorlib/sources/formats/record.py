@@ -1,0 +1,55 @@
+"""All that the rest of the library needs to know about a format."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.run import Contents
+from tensorlib.sources.io.trees import File, Tree
+
+Items = Iterator[Entry | Skipped]
+
+
+@dataclass(frozen=True)
+class Recogniser:
+    """Tells a file by its path and first 64 bytes, and lists it."""
+
+    matches: Callable[[str, bytes], bool]
+    read: Callable[[File], Items]
+
+
+@dataclass(frozen=True)
+class ZipRecogniser:
+    """Tells a zip that has a meaning of its own by its members, and lists it."""
+
+    holds: Callable[[Tree], bool]
+    read: Callable[[File, Tree], Items]
+
+
+@dataclass(frozen=True)
+class FolderRecogniser:
+    """Tells a folder by one path in it, and reads it as a run. The pattern's first group is the folder."""
+
+    root: re.Pattern[str]
+    read: Callable[[Tree, str, list[str]], Contents | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """Content decides what a file is. Suffixes only say what to expect of it, and where its name ends."""
+
+    as_file: Recogniser | None = None
+    as_zip: ZipRecogniser | None = None
+    as_folder: FolderRecogniser | None = None
+    # Such a file holds a model, so a folder with one in it is a run of its own.
+    model_suffixes: tuple[str, ...] = ()
+    other_suffixes: tuple[str, ...] = ()
+    # Such a file always holds arrays by key, and never a folder, even if it is a zip.
+    array_suffixes: tuple[str, ...] = ()
+    # These are found in the path of a file that holds steps of its own, whatever its path says.
+    log_markers: tuple[str, ...] = ()
+    # These end the paths of files that are read through another file, and never by themselves.
+    companion_patterns: tuple[str, ...] = ()
+    # These end the paths of files that belong to the format but hold no tensors.
+    clutter_patterns: tuple[str, ...] = ()

@@ -1,0 +1,78 @@
+"""A zip file as a set of files. Stored members are read in place, and compressed ones are streamed."""
+
+import struct
+import threading
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from tensorlib.core.errors import CutShortError, SourceError
+from tensorlib.sources.io import limits
+from tensorlib.sources.io.blobs import Blob, Fill, Part, blaming
+from tensorlib.sources.io.trees import HeldTree
+
+MAGIC = (b"PK\3\4", b"PK\5\6")
+_PIECE = 2**22
+
+
+def members(blob: Blob) -> HeldTree:
+    with blob.stream() as stream:
+        try:
+            archive = zipfile.ZipFile(stream)
+        except zipfile.BadZipFile as error:
+            raise CutShortError(
+                f"{blob.name} is cut short or damaged: the zip directory at its end is missing. "
+                "If it is still being written, wait; otherwise copy it again."
+            ) from error
+    listed = [info for info in archive.infolist() if not info.is_dir()]
+    limits.check(blob.name, "members of an archive", len(listed), limits.TENSORS_PER_FILE)
+    tree = HeldTree(blob.name, {_path(info): partial(_member, blob, info) for info in listed})
+    tree.remote = blob.slow
+    return tree
+
+
+def _path(info: zipfile.ZipInfo) -> str:
+    return info.filename.replace("\\", "/").removeprefix("./")
+
+
+def _member(blob: Blob, info: zipfile.ZipInfo) -> Blob:
+    name = f"{blob.name}/{_path(info)}"
+    if info.flag_bits & 1:
+        raise SourceError(f"{name} is encrypted. Unpack the archive with its password, and open the folder.")
+    # The local header's extra field differs in length from the directory's.
+    magic, name_length, extra_length = struct.unpack("<4s22xHH", blob.read(info.header_offset, 30))
+    if magic != MAGIC[0]:
+        raise SourceError(f"{name} is damaged: it isn't where the zip directory says. Copy the archive again.")
+    packed = Part(blob, name, info.header_offset + 30 + name_length + extra_length, info.compress_size)
+    if info.compress_type == zipfile.ZIP_STORED:
+        return packed
+    if info.compress_type != zipfile.ZIP_DEFLATED:  # zipfile can't bound the memory that the others take.
+        raise SourceError(f"{name} is compressed by a method other than deflate. Unpack it, and open the folder.")
+    limits.check(name, "decompressed bytes", info.file_size, limits.DECOMPRESSED_BYTES)
+    limits.check(name, "what deflate can expand to", info.file_size, 1040 * info.compress_size + 1024)
+    return _Deflated(packed, info)
+
+
+class _Deflated(Blob):
+    slow = True
+
+    def __init__(self, packed: Blob, info: zipfile.ZipInfo) -> None:
+        super().__init__(packed.name, info.file_size, packed.stamp)
+        self.durable = packed.durable
+        self._packed, self._info = packed, info
+
+    @contextmanager
+    def open(self) -> Iterator[Fill]:
+        lock = threading.Lock()
+        with self._packed.stream() as stream:
+            plain = zipfile.ZipExtFile(stream, "r", self._info)
+
+            def fill(offset: int, buffer: memoryview) -> None:
+                with lock, blaming(self.name):
+                    plain.seek(offset)
+                    for start in range(0, len(buffer), _PIECE):
+                        piece = buffer[start : start + _PIECE]
+                        piece[:] = plain.read(len(piece))
+
+            yield fill

@@ -1,0 +1,194 @@
+"""The ways that a tensor's values can lie in a file."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from tensorlib.core.data import Array, Data, Origin, Reader, Shape, numpy_dtype
+from tensorlib.core.errors import SourceError
+from tensorlib.sources.io import limits
+from tensorlib.sources.io.blobs import Blob, blaming
+
+_ITEM_SIZES = {"bfloat16": 2}
+
+
+def item_size(dtype: str) -> int:
+    """Known without importing ml_dtypes, which listing doesn't need."""
+    if dtype not in _ITEM_SIZES:
+        _ITEM_SIZES[dtype] = 1 if dtype.startswith("float8") else numpy_dtype(dtype).itemsize
+    return _ITEM_SIZES[dtype]
+
+
+def checked_shape(file: str, sizes: Sequence[Any]) -> Shape:
+    limits.check(file, "axes of a tensor", len(sizes), limits.RANK)
+    if not all(type(size) is int and size >= 0 for size in sizes) or math.prod(filter(None, sizes)) >= 2**56:
+        raise SourceError(f"{file} is damaged: it gives a tensor an impossible shape. Copy or save it again.")
+    return tuple(sizes)
+
+
+class Raw(Data):
+    """Values back to back, in C order."""
+
+    __slots__ = ("_blob", "_offset", "_swapped")
+
+    def __init__(self, blob: Blob, offset: int, shape: Shape, dtype: str, big_endian: bool = False) -> None:
+        super().__init__(shape, dtype, (blob,))
+        blob.need(offset, math.prod(shape) * item_size(dtype))
+        self._blob, self._offset, self._swapped = blob, offset, big_endian
+
+    @contextmanager
+    def open(self) -> Iterator[Reader]:
+        dtype = numpy_dtype(self.dtype)
+        with self._blob.open() as fill:
+
+            def values(start: int, stop: int) -> Array:
+                raw = np.empty((stop - start) * dtype.itemsize, np.uint8)
+                if stop > start:
+                    fill(self._offset + start * dtype.itemsize, raw.data)
+                if dtype.kind == "b":
+                    return np.not_equal(raw, 0)
+                return raw.view(dtype).byteswap(inplace=True) if self._swapped else raw.view(dtype)
+
+            yield values
+
+
+class Rebuilt(Data):
+    """Values that have to be put together whole."""
+
+    __slots__ = ("_build",)
+
+    def __init__(self, shape: Shape, dtype: str, files: tuple[Origin, ...], build: Callable[[], Array]) -> None:
+        super().__init__(shape, dtype, files)
+        limits.check(files[0].name, "bytes of a rebuilt tensor", self.size * item_size(dtype), limits.IN_MEMORY_BYTES)
+        self._build = build
+
+    def open(self) -> AbstractContextManager[Reader]:
+        with blaming(self.files[0].name):
+            flat = np.require(self._build().reshape(self.shape), numpy_dtype(self.dtype), ["C", "W"]).reshape(-1)
+        return nullcontext(lambda start, stop: flat[start:stop])
+
+
+class Transposed(Data):
+    """Values that lie densely with their axes in another order."""
+
+    __slots__ = ("_axes", "_stored")
+
+    def __init__(self, stored: Data, axes: Shape) -> None:
+        super().__init__(tuple(stored.shape[axis] for axis in axes), stored.dtype, stored.files)
+        self._stored, self._axes = stored, axes
+
+    def as_stored(self) -> tuple[Data, Shape]:
+        return self._stored, self._axes
+
+    def open(self) -> AbstractContextManager[Reader]:
+        return Held(self._stored.read().transpose(self._axes), self.files).open()
+
+
+class Decoded(Data):
+    """Blocks of stored numbers that each expand to a fixed count of values."""
+
+    __slots__ = ("_blocks", "_decode")
+
+    def __init__(self, blocks: Data, shape: Shape, dtype: str, decode: Callable[[Array], Array]) -> None:
+        super().__init__(shape, dtype, blocks.files)
+        self._blocks, self._decode = blocks, decode  # The blocks are a matrix, with one to a row.
+
+    @contextmanager
+    def open(self) -> Iterator[Reader]:
+        count, width = self._blocks.shape
+        with self._blocks.open() as stored:
+
+            def values(start: int, stop: int) -> Array:
+                if stop <= start:
+                    return np.empty(0, numpy_dtype(self.dtype))
+                each = self.size // count
+                first, last = start // each, -(-stop // each)
+                with blaming(self.files[0].name), np.errstate(all="ignore"):
+                    decoded = self._decode(stored(first * width, last * width).reshape(-1, width))
+                return decoded.reshape(-1)[start - first * each : stop - first * each]
+
+            yield values
+
+
+class Held(Data):
+    """An array in memory, with any strides and byte order."""
+
+    __slots__ = ("_array",)
+
+    def __init__(self, array: Array, files: tuple[Origin, ...] = ()) -> None:
+        super().__init__(array.shape, array.dtype.name, files)
+        self._array = array
+
+    def as_stored(self) -> tuple[Data, Shape]:
+        if self._array.flags.c_contiguous:
+            return super().as_stored()
+        order = np.argsort([-abs(stride) for stride in self._array.strides], kind="stable")
+        return Held(self._array.transpose(order), self.files), tuple(np.argsort(order).tolist())
+
+    def open(self) -> AbstractContextManager[Reader]:
+        dtype = self._array.dtype if self._array.dtype.isnative else self._array.dtype.newbyteorder("=")
+        return nullcontext(lambda start, stop: flat_slice(self._array, start, stop).astype(dtype, copy=False))
+
+    def read(self) -> Array:
+        return super().read().copy()
+
+
+def flat_slice(array: Any, start: int, stop: int) -> Array:
+    """array.ravel()[start:stop], copying little more than that. Works on anything that slices like an array."""
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous:
+        return array.reshape(-1)[start:stop]
+    if not array.shape or stop <= start:
+        return np.asarray(array[:0] if array.shape else array[()]).reshape(-1)[: stop - start]
+    return _flat_slice(array, (), start, stop)
+
+
+def _flat_slice(array: Any, leading: Shape, start: int, stop: int) -> Array:
+    row = math.prod(array.shape[len(leading) + 1 :])
+    first, last = start // row, -(-stop // row)
+    if row <= max(stop - start, 1):
+        return np.ascontiguousarray(array[*leading, first:last]).reshape(-1)[start - first * row : stop - first * row]
+    ends = [(i, max(start - i * row, 0), min(stop - i * row, row)) for i in range(first, last)]
+    return np.concatenate([_flat_slice(array, (*leading, i), low, high) for i, low, high in ends])
+
+
+def strided(blob: Blob, offset: int, shape: Shape, strides: Shape, dtype: str, big_endian: bool = False) -> Data:
+    """A view of a storage, from a byte offset on. Strides count values."""
+    if len(strides) != len(shape):
+        raise SourceError(f"{blob.name} is damaged: a tensor's strides don't fit its shape. Copy or save it again.")
+    if 0 in shape:
+        return Raw(blob, 0, shape, dtype)
+    if _is_dense(shape, strides):
+        return Raw(blob, offset, shape, dtype, big_endian)
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    stored_shape = tuple(shape[axis] for axis in order)
+    if _is_dense(stored_shape, tuple(strides[axis] for axis in order)):
+        axes = tuple(order.index(axis) for axis in range(len(shape)))
+        return Transposed(Raw(blob, offset, stored_shape, dtype, big_endian), axes)
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    storage = Raw(blob, offset, (reach,), dtype, big_endian)
+
+    def build() -> Array:
+        values = storage.read()
+        return np.ndarray(shape, values.dtype, values.view(np.uint8).data, 0, [s * values.itemsize for s in strides])
+
+    return Rebuilt(shape, dtype, (blob,), build)
+
+
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    return all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+
+
+def nibbles(blob: Blob, offset: int, shape: Shape, dtype: str) -> Data:
+    """Two 4-bit values to a byte, the low one first."""
+    size = math.prod(shape)
+
+    def unpack(packed: Array) -> Array:
+        return np.concatenate([packed & 15, packed >> 4], axis=1).view(numpy_dtype(dtype))
+
+    pairs = Decoded(Raw(blob, offset, (-(-size // 2), 1), "uint8"), (size + size % 2,), dtype, unpack)
+    return Rebuilt(shape, dtype, (blob,), lambda: pairs.read()[:size])

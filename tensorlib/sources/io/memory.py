@@ -1,0 +1,52 @@
+"""Arrays and state dicts that a script already holds."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorlib.core.data import Array, numpy_dtype
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.errors import TensorlibError
+from tensorlib.sources.io import limits
+from tensorlib.sources.io.arrays import Held
+from tensorlib.sources.io.blobs import MemoryBlob
+
+
+def as_array(value: Any) -> Array:
+    """Anything array-like as a numeric array, without a copy where that can be."""
+    try:
+        array = _from_torch(value) if hasattr(value, "is_quantized") else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TensorlibError(f"This {type(value).__name__} can't be read as an array: {error}") from error
+    if array.dtype.kind not in "biufc" and not array.dtype.name.startswith(("bfloat", "float", "int", "uint")):
+        raise TensorlibError(
+            f"This {type(value).__name__} holds {array.dtype.name}, not numbers. Pass a numeric array."
+        )
+    return array
+
+
+def _from_torch(tensor: Any) -> Array:
+    """By the tensor's own methods, so that torch need not be imported."""
+    tensor = tensor.detach().cpu()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense().resolve_conj().resolve_neg()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name == "bfloat16" or name.startswith("float8"):
+        whole = tensor.new_empty(0).short() if name == "bfloat16" else tensor.new_empty(0).byte()
+        return np.asarray(tensor.view(whole.dtype).numpy()).view(numpy_dtype(name))
+    return np.asarray(tensor.numpy())
+
+
+def entries(value: Any, keys: tuple[str, ...] = ()) -> Iterator[Entry | Skipped]:
+    name = "/".join(keys)
+    limits.check("The mapping", "nesting", len(keys), limits.NESTING)
+    if isinstance(value, list | tuple) and any(hasattr(item, "shape") or isinstance(item, Mapping) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from entries(item, (*keys, str(key)))
+        return
+    try:
+        yield Entry(name, Held(as_array(value), (MemoryBlob(name, b""),)))
+    except TensorlibError as error:
+        yield Skipped(name, f"{name}: {error}")

@@ -1,0 +1,159 @@
+"""Figures that the browser draws itself, so that hovering costs no round trip. Their code is in web/."""
+
+import base64
+import json
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import streamlit as st
+
+from tensorlib.analysis import tabulation
+from tensorlib.core.data import Array
+from tensorlib.core.text import non_finite_line, number
+from tensorlib.figures import colours, of_embeddings, pixels
+from tensorlib.figures.colours import Scale
+from tensorlib.figures.kinds import Cards, Figure, HeatMap, Histogram, Scatter, TileGrid
+from tensorlib.reduce.distribution import Bars
+
+WEB = Path(__file__).parent / "web"
+OnPick = Callable[[Any], None] | None
+
+
+@cache
+def source(name: str) -> str:
+    return (WEB / name).read_text("utf-8")
+
+
+def _mount(kind: str, key: str, figure: Figure, data: Mapping[str, Any], on_pick: OnPick) -> None:
+    def picked() -> None:
+        if on_pick and (pick := st.session_state[key].get("pick")):
+            on_pick(pick["value"])
+
+    component = st.components.v2.component(
+        f"loupe_{kind}", js=source("common.js") + source(f"{kind}.js"), css=source("figures.css")
+    )
+    # As bytes, since Streamlit would import pandas to look through a dict.
+    content = json.dumps(
+        {**data, "name": str(figure.title), "pickable": on_pick is not None}, separators=(",", ":")
+    ).encode()
+    component(key=key, data=content, on_pick_change=picked)
+
+
+def _encoded(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _floats(values: Array) -> str:
+    with np.errstate(over="ignore"):
+        return _encoded(values.astype("<f4").tobytes())
+
+
+def _legend(scale: Scale | None, values: Array) -> dict[str, Any]:
+    legend: dict[str, Any] = {
+        "special": [(name, f"rgb{colour}") for name, colour in colours.non_finite_swatches(values)]
+    }
+    if scale:
+        finite = values[np.isfinite(values)]
+        at_most = "≤ " if np.any(finite < scale.low) else ""
+        at_least = "≥ " if np.any(finite > scale.high) else ""
+        legend["low"] = at_most + number(scale.low, 3)
+        legend["high"] = at_least + number(scale.high, 3) + (", log scale" if scale.log else "")
+        legend["stops"] = colours.table(scale.map)[::8].tolist()
+    return legend
+
+
+def tile_grid(key: str, figure: TileGrid, selected: object, on_pick: OnPick, tile_size: int) -> None:
+    page = figure.tiles
+    if not page.values.size:
+        st.caption("This tensor is empty.")
+        return
+    painted = pixels.paint(page, figure.scale)
+    data = {
+        "png": _encoded(colours.png(painted.reshape(-1, *painted.shape[2:]))),
+        "values": _floats(page.values),
+        "shape": page.values.shape,
+        "channels": page.channels,
+        "dead": sorted(set(figure.dead) & set(page.channels)),
+        "selected": selected,
+        "pool": page.pool,
+        "wrapped": page.wrapped,
+        "tileSize": tile_size,
+        "legend": _legend(figure.scale if page.values.ndim == 3 else None, page.values),
+    }
+    _mount("tiles", key, figure, data, on_pick)
+
+
+def heat_map(key: str, figure: HeatMap, on_pick: OnPick, height: int) -> None:
+    opacity = np.where(figure.absent, 0, 255).astype(np.uint8)
+    data = {
+        "title": figure.measure,
+        "png": _encoded(colours.png(np.dstack([figure.scale.paint(figure.values), opacity]))),
+        "values": _floats(figure.values),
+        # Names need no title, and need the room.
+        "rowTitle": "" if figure.down.title == "tensor" else figure.down.title,
+        "rows": list(figure.down.texts),
+        "columnTitle": figure.across.title,
+        "columns": list(figure.across.texts),
+        "writeValues": figure.write_values,
+        "height": height,
+        "flagged": figure.flagged,
+        "legend": _legend(figure.scale, figure.values[~figure.absent]),
+    }
+    _mount("heatmap", key, figure, data, on_pick)
+
+
+def gallery(key: str, figure: Histogram, selected: object, on_pick: OnPick, large: bool) -> None:
+    def ends(bars: Bars) -> list[str]:
+        if not bars.counts.any():
+            return ["", ""]
+        return [number(float(10**edge if figure.magnitudes else edge), 3) for edge in bars.edges[[0, -1]]]
+
+    cards = [
+        {
+            "id": part.name if part.channel is None else part.channel,
+            "title": part.label,
+            "counts": part.bars.counts.tolist(),
+            "ends": ends(part.bars),
+            "outside": [part.bars.below, part.bars.above],
+            "statistics": [[name, number(getattr(part.summary, name), 3)] for name in tabulation.STATISTICS],
+            "alert": non_finite_line(part.summary),
+        }
+        for part in figure.parts
+    ]
+    _mount("gallery", key, figure, {"cards": cards, "log": figure.log, "large": large, "selected": selected}, on_pick)
+
+
+def cards(key: str, figure: Cards, selected: object, on_pick: OnPick, side: int) -> None:
+    described = [
+        {
+            "title": heading,
+            "panels": [(name, _encoded(colours.png(panel))) for name, panel in card.panels.items()],
+            "caption": card.caption,
+            "top": card.top,
+            "right": card.right,
+        }
+        for card, heading in zip(figure.cards, figure.headings, strict=True)
+    ]
+    data = {"cards": described, "side": side, "selected": selected, "classes": figure.legend}
+    _mount("cards", key, figure, data | {"legend": _legend(figure.scale, np.zeros(0))}, on_pick)
+
+
+def scatter(key: str, figure: Scatter, on_pick: OnPick) -> None:
+    if isinstance(figure.legend, Scale):
+        legend = _legend(figure.legend, np.zeros(0))
+    else:
+        legend = {"special": [(name, f"rgb{colour}") for name, colour in figure.legend]}
+    data = {
+        "map": f"{figure.title.subject} {figure.title.what}",  # The zoom holds from step to step of one map.
+        "points": _floats(figure.shares),
+        "labels": [of_embeddings.visible(label)[:40] for label in figure.labels],
+        "groups": _encoded(figure.groups.astype(np.uint8).tobytes()),
+        "palette": figure.palette,
+        "marked": figure.marked,
+        "colouredBy": figure.coloured_by,
+        "legend": legend,
+    }
+    _mount("scatter", key, figure, data, on_pick)

@@ -1,0 +1,122 @@
+"""Every view on every kind of run, and on tensors that are hard to draw."""
+
+import io
+import json
+from html import escape
+from itertools import islice
+
+import altair as alt
+import jsonschema
+import numpy as np
+import pytest
+from PIL import Image
+
+from tensorlib.export import report
+from tensorlib.figures.render import pictures, plain_text
+from tests.support.files import FIXTURES
+from tests.support.hard import HARD_ARRAYS
+from tests.support.pages import control, opened, showing, text_of
+
+pytestmark = [pytest.mark.usefixtures("started_plainly"), pytest.mark.slow]
+
+# Each view, and the figures that it must show of the demo.
+VIEWS = [
+    ("overview", {}, "tensors curve_0 step_map"),
+    ("histograms", {}, "histogram gallery"),
+    ("histograms", {"view": "Over steps"}, "ridges bands"),
+    ("histograms", {"view": "Channels"}, "channels"),
+    ("histograms", {"view": "Channels over steps"}, "channel_steps"),
+    ("histograms", {"view": "Together"}, "together together_table"),
+    ("histograms", {"magnitudes": 1, "log": 1, "full": 1}, "histogram gallery"),
+    ("histograms", {"view": "Over steps", "magnitudes": 1}, "ridges bands"),
+    (
+        "histograms",
+        {"view": "Channels", "channels_as": "Heat map", "order": "std", "channel": 1},
+        "histogram channel_values",
+    ),
+    ("activations", {"channel": 1}, "grid input prediction enlarged overlaid histogram"),
+    ("activations", {"sample": "mean", "order": "energy", "scale": "Fixed over steps"}, "grid"),
+    ("activations", {"view": "Whole network", "scale": "Per channel"}, "input layer_0 layer_9 prediction"),
+    ("weight_health", {"view": "Layers"}, "layers ranges output_channels"),
+    ("weight_health", {"view": "Over steps"}, "step_map"),
+    ("weight_health", {"view": "Updates"}, "updates"),
+    ("weight_health", {"view": "Low precision"}, "low_precision"),
+    ("weight_health", {"view": "Singular values"}, "spectrum"),
+    ("predictions", {}, "metric_accuracy confusion samples strip"),
+    ("predictions", {"prediction": "samples/prediction/segmentation"}, "metric_miou overlaps samples strip"),
+    ("predictions", {"prediction": "samples/prediction/depth"}, "metric_rmse samples strip"),
+    ("embeddings", {"row": 1}, "embedding neighbours"),
+    ("compare", {}, "depth pairs pair_histogram density channel_errors side_2"),
+]
+# A view may refuse a hard tensor, with one of these causes.
+REFUSALS = ["don't fit", "There is a class", "above 1e140", "has no direction"]
+
+
+@pytest.fixture(scope="module")
+def hard(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hard")
+    for step in range(2):
+        np.savez(folder / f"step_{step}.npz", **HARD_ARRAYS)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def vega_lite():
+    return jsonschema.Draft7Validator(alt.vegalite.load_schema())
+
+
+@pytest.mark.parametrize(("page", "view", "keys"), VIEWS)
+def test_each_figure_can_be_shown_saved_reported_and_downloaded(page, view, keys, vega_lite):
+    app = opened(page, step=400, **view)
+
+    assert app.figures.keys() >= set(keys.split())
+    downloads = {button.proto.id.rpartition("-")[2] for button in app.get("download_button")}
+    for key, figure in app.figures.items():
+        assert {f"png_{key}", f"csv_{key}"} <= downloads
+        assert figure.title.steps and f"step_{figure.title.steps[0]}" in figure.title.file_stem
+        assert Image.open(io.BytesIO(pictures.png_of(figure))).width >= 640
+        assert escape(str(figure.title)) in report.figure_html(figure)
+        assert len(plain_text.as_csv(figure.rows()).splitlines()) > 1
+    for chart in app.get("vega_lite_chart"):
+        vega_lite.validate(json.loads(chart.proto.spec))
+
+
+@pytest.mark.parametrize(("page", "view", "keys"), VIEWS)
+def test_each_view_shows_a_figure_or_says_why_not(page, view, keys, smdebug_trial):
+    app = opened(page)
+    runs = [smdebug_trial, FIXTURES / "recording_v1", *(FIXTURES / "tensorflow" / name for name in ("logs", "trained"))]
+    for place in [*({"run": run} for run in runs), {"step": 0}, {"step": 1400}, {"mode": "eval"}]:
+        showing(app, ["has no direction"] if place == {"step": 1400} else [], **view, **place)
+        assert app.figures or app.main.info or "No tensors could be paired" in text_of(app), place
+
+
+@pytest.mark.parametrize(("page", "view", "keys"), VIEWS)
+def test_hard_tensors_are_drawn_and_saved(page, view, keys, hard):
+    app = opened(page, REFUSALS, run=hard)
+    for name in HARD_ARRAYS if page != "overview" and "Whole network" not in view.values() else ["bool"]:
+        showing(app, REFUSALS, **view | {"run": hard, "tensor": name, "pair": name, "prediction": name})
+        assert f"` {name} `" in text_of(app) or page != "histograms"
+        for figure in app.figures.values():
+            if figure.title.subject == name:
+                assert pictures.png_of(figure)[1:4] == b"PNG"
+                plain_text.as_csv(islice(figure.rows(), 100))
+
+
+@pytest.mark.parametrize("page", sorted({page for page, _, _ in VIEWS}))
+def test_nonsense_in_the_url_leaves_the_page_standing(page):
+    keys = """step mode worker match roles layouts kinds view range axis sample channel lead bins thresholds mute cell
+    follow ignore row at1 input_channel""".split()
+    app = opened(page)
+    for nonsense in "(", "-1", "[]", "1e999", "9" * 30, "0 0", "²", '{"loss": "batch batch"}':
+        showing(app, ["is not a regular expression", "Widen the pattern"], **dict.fromkeys(keys, nonsense))
+        assert control(app, "Run").value == "demo:faulty"
+        assert app.figures or app.main.info or "No tensor" in text_of(app) or page == "compare"
+
+
+@pytest.mark.parametrize("shape", [(6000, 3000), (9_000_000,), (2, 2048, 56, 56), (1, 3, 2000, 2000)])
+def test_page_weight_does_not_grow_with_the_tensor(shape, tmp_path):
+    np.save(tmp_path / "relu_output.npy", np.random.default_rng(0).standard_normal(shape, "f4"))
+    for page, view in ("activations", {"channel": 1}), ("histograms", {"view": "Channels", "channels_as": "Heat map"}):
+        app = opened(page, run=tmp_path, **view)
+        assert sum(item.proto.ByteSize() for item in app.main if getattr(item, "proto", None)) < 2_000_000
+        assert page == "histograms" or len(shape) == 2 or "Each cell stands for" in text_of(app)

@@ -1,0 +1,218 @@
+"""The data of the pages' figures, against NumPy."""
+
+import json
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tensorlib
+from tensorlib.core.meaning import AxisKind, Role
+from tensorlib.core.selection import Selection
+from tensorlib.export import report
+from tensorlib.figures import of_findings
+from tensorlib.figures.render import plain_text
+from tensorlib.health import checking
+from tensorlib.ui.views import findings
+from tests.support.pages import control, opened, rerun, showing, text_of
+
+pytestmark = pytest.mark.usefixtures("started_plainly")
+rng = np.random.default_rng(0)
+
+
+def saved(tmp_path, **arrays):
+    np.savez(tmp_path / "run.npz", **arrays)
+    return tmp_path / "run.npz"
+
+
+def column(figure, header):
+    return [row[header] for row in figure.rows()]
+
+
+def test_an_error_box_fails_a_test(tmp_path):
+    with pytest.raises(AssertionError, match="does not exist"):
+        opened("histograms", run=tmp_path / "absent")
+
+
+def test_the_overview_leads_with_the_answer():
+    app = opened("overview", step=1290)
+    assert "NaN first appears at step 1,290, in the output of compress" in app.main.markdown[0].value
+    rows = {row["name"]: row for row in app.figures["tensors"].rows()}
+    values = tensorlib.open("demo:faulty").read("activations/compress", 1290)
+    assert rows["activations/compress"]["nan"] == np.isnan(values).sum() > 0
+    assert app.main.dataframe[0].value.set_index("name").loc["stem.conv.weight", "shape"] == "8×3×3×3"
+
+
+def test_a_brushed_range_is_binned_exactly(tmp_path):
+    values = rng.normal(size=9999)
+    app = opened("histograms", run=saved(tmp_path, a=values), range="0.5 1", bins=16)
+
+    counts = np.histogram(values, 16, (0.5, 1))[0].tolist()
+    assert column(app.figures["histogram"], "count") == [np.sum(values < 0.5), *counts, np.sum(values > 1)]
+    drawn = json.loads(app.main.get("vega_lite_chart")[0].proto.spec)["layer"][0]["data"]["values"]
+    assert [bar["count"] for bar in drawn] == counts
+    assert f"{9999 - sum(counts):,} values outside" in text_of(app)
+
+
+def test_rows_of_magnitudes_and_of_estimates_say_what_they_are(tmp_path):
+    values = np.append(10 ** rng.uniform(-6, 2, 999), [0, 0, np.nan])
+    app = opened("histograms", run=saved(tmp_path, a=values, b=values), magnitudes=1)
+
+    *bars, nan, zero = app.figures["histogram"].rows()
+    edges = [*(bar["magnitude from"] for bar in bars), bars[-1]["magnitude to"]]
+    assert [bar["count"] for bar in bars] == np.histogram(values[:999], edges)[0].tolist()
+    assert [(row["values"], row["count"]) for row in (nan, zero)] == [("NaN", 1), ("zero", 2)]
+    assert "estimated count" in next(app.figures["gallery"].rows())
+
+
+def test_histograms_and_activations_take_the_same_channels(tmp_path):
+    values = rng.normal(size=(48, 14, 14))
+    run = saved(tmp_path, feature_map=values)
+    parts = opened("histograms", run=run, view="Channels").figures["channels"].parts
+    assert [part.summary.mean for part in parts] == pytest.approx(values.mean((1, 2))[:24])
+    assert_array_equal(opened("activations", run=run).figures["grid"].tiles.values, values)
+
+
+def test_a_correction_of_axes_reaches_rules_views_and_the_report(tmp_path):
+    weight = rng.normal(size=(6, 4, 3, 3))
+    weight[:, 2] = 0
+    app = opened("weight_health", run=saved(tmp_path, **{"a.weight": weight}))
+    assert column(app.figures["layers"], "dead channels") == [""]
+
+    control(app, "Axis 1, of 4").select(AxisKind.OUTPUT)
+    assert column(rerun(app).figures["layers"], "dead channels") == ["2"]
+
+    link = app.query_params
+    assert opened("activations", **link).figures["grid"].dead == (2,)
+    assert len(opened("histograms", view="Channels", **link).figures["channels"].parts) == 4
+    overview = opened("overview", **link)
+    assert "1 of 4 output channels" in text_of(overview)
+    selection = overview.session_state["view"].selection
+    page = report.html(selection, checking.examine(selection.run, selection.thresholds), []).decode()
+    assert "1 of 4 output channels" in page
+    assert "a.weight has the axes input, output, height, width" in page
+
+
+def test_a_layout_in_a_link_from_the_first_release_still_holds(tmp_path):
+    run = saved(tmp_path, **{"a.weight": np.ones((6, 4))})
+    app = opened("weight_health", run=run, layouts='{"a.weight": "IN_OUT"}')
+    assert column(app.figures["layers"], "axes") == ["input, output"]
+
+
+def test_a_correction_of_role_reaches_the_rules(tmp_path):
+    app = opened("histograms", run=saved(tmp_path, dump=100 + rng.normal(size=(4, 9))))
+    control(app, "Role").select(Role.INPUT)
+    assert "input-scale" in opened("overview", **rerun(app).query_params).main.caption[0].value
+
+
+def test_a_threshold_reaches_the_views(tmp_path):
+    weight = rng.normal(size=(6, 4, 3, 3))
+    weight[3] *= 0.01
+    link = {"run": saved(tmp_path, **{"a.weight": weight}), "thresholds": "dead_weight_ratio=0.1"}
+    assert opened("activations", run=link["run"]).figures["grid"].dead == ()
+    assert opened("activations", **link).figures["grid"].dead == (3,)
+    assert column(opened("weight_health", **link).figures["layers"], "dead channels") == ["3"]
+
+
+def with_fault(shape, where, value):
+    values = rng.normal(size=shape)
+    values[where] = value
+    return values
+
+
+def is_zero_channel(channel):
+    return lambda figure: {row["value"] for row in figure.rows() if row["channel"] == channel} == {0}
+
+
+def has_nan(figure):
+    return np.isnan(figure.tiles.values).any()
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "key", "holds"),
+    [
+        ("conv.weight", with_fault((512, 4, 3, 3), 300, 0), "grid", is_zero_channel(300)),
+        (
+            "fc.weight",
+            with_fault((4200, 600), 4100, 0),
+            "channels",
+            lambda figure: [part.channel for part in figure.parts if part.summary.max_abs == 0] == [4100],
+        ),
+        ("relu_output", with_fault((12, 200, 9, 9), (9, 150, 4, 4), np.nan), "grid", has_nan),
+        ("relu_output", with_fault((2, 4, 6, 5, 5), (1, 2, 4, 0, 0), np.nan), "grid", has_nan),
+        ("conv.weight", np.asfortranarray(with_fault((8, 16, 3, 3), (1, 11, 0, 2), np.nan)), "grid", has_nan),
+    ],
+)
+def test_the_proof_holds_the_fault_in_the_app_and_in_the_report(name, values, key, holds, tmp_path):
+    path = saved(tmp_path, **{name: values})
+    run = tensorlib.open(path)
+    finding = tensorlib.check(run)[0]
+    page, place = findings.link_to_proof(run, finding)
+
+    in_app, in_report = opened(page, run=path, **place).figures[key], of_findings.proving(Selection(run), finding)
+
+    assert holds(in_app)
+    assert plain_text.as_csv(in_app.rows()) == plain_text.as_csv(in_report.rows())
+
+
+def test_a_frozen_weight_is_proved_by_its_updates():
+    run = tensorlib.open("demo:faulty")
+    (frozen,) = [finding for finding in tensorlib.check(run) if finding.rule == "frozen"]
+    page, place = findings.link_to_proof(run, frozen)
+    (line,) = opened(page, **place).figures["updates"].lines
+    before, after = (run.read(frozen.name, step).astype(float) for step in (0, 200))
+    assert line.ys[0] == pytest.approx(np.linalg.norm(after - before) / np.linalg.norm(before))
+    assert [step for step, ratio in zip(line.xs, line.ys, strict=True) if ratio == 0][:3] == [800, 1000, 1200]
+
+
+def test_weight_health_counts_depthwise_channels_apart(tmp_path):
+    weights = {"conv.weight": np.ones((4, 2, 3, 3)), "dw.weight": np.ones((8, 1, 3, 3)), "conv.bias": np.arange(4)}
+    weights["conv.weight"][1], weights["dw.weight"][[2, 5]] = 0, 0
+    app = opened("weight_health", run=saved(tmp_path, **weights))
+
+    totals = {metric.label: metric.value for metric in app.main.metric}
+    assert totals == {"Layers": "2", "Parameters": "148", "Dead channels": "1", "Dead depthwise channels": "2"}
+    assert column(app.figures["layers"], "bias max") == [3, None]
+
+
+def test_a_first_convolution_on_grey_pictures_is_not_depthwise(smdebug_trial):
+    labels = [metric.label for metric in opened("weight_health", run=smdebug_trial).main.metric]
+    assert labels == ["Layers", "Parameters", "Dead channels"]
+
+
+def test_the_confusion_matrix_counts_as_scikit_learn_does(tmp_path):
+    from sklearn.metrics import confusion_matrix
+
+    logits, labels = rng.normal(size=(99, 4)), rng.integers(4, size=99)
+    matrix = opened("predictions", run=saved(tmp_path, logits=logits, labels=labels)).figures["confusion"]
+    assert_array_equal(matrix.values, confusion_matrix(labels, logits.argmax(1)))
+
+
+def test_a_correction_of_axes_reaches_the_score(tmp_path):
+    logits = rng.normal(size=(5, 5))
+    run = saved(tmp_path, logits=logits.T, labels=logits.argmax(1))
+    assert opened("predictions", run=run).main.metric[0].value != "1"
+    assert opened("predictions", run=run, kinds='{"logits": "class batch"}').main.metric[0].value == "1"
+
+
+def test_a_mask_of_0_and_255_offers_a_choice(tmp_path):
+    run = saved(tmp_path, target=np.uint8([[[0, 255], [255, 0]]]), prediction=np.uint8([[[0, 1], [0, 0]]]))
+    app = opened("predictions", run=run)
+    assert (app.main.metric[1].value, app.main.get("button_group")[0].options) == ("1", ["Ignore", "Foreground"])
+    assert showing(app, run=run, mask="Foreground").main.metric[1].value == "0.75"
+
+
+def test_the_error_along_the_network_is_relative_to_the_norm():
+    errors = opened("compare", at=400).figures["depth"]
+    a, b = (
+        tensorlib.open(run).read("block1.conv.weight", 400).astype(float) for run in ("demo:faulty", "demo:healthy")
+    )
+    assert errors.values[errors.names.index("block1.conv.weight")] == pytest.approx(
+        np.linalg.norm(a - b) / np.linalg.norm(a)
+    )
+
+
+def test_a_link_to_something_gone_says_so():
+    app = opened("histograms", tensor="gone", step=7)
+    said = [warning.value.partition(" here")[0] for warning in app.warning]
+    assert said == ["There is no step ` 7 `", "There is no tensor ` gone `"]
