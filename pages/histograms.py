@@ -1,7 +1,7 @@
 """How a tensor's values are spread."""
 
 from tensorlib.core.meaning import Role
-from tensorlib.ui import controls, corrections
+from tensorlib.ui import controls
 from tensorlib.ui.view import current_view, describe, nothing_here, pick_tensor, toolbar
 from tensorlib.ui.views import channels, histograms
 
@@ -21,7 +21,6 @@ if view.tensors:
             "View", "view", list(VIEWS), clears=["range", "channels_page"], label_visibility="collapsed"
         )
         display = histograms.choose_display()
-        corrections.popover(tensor)
     describe(tensor)
     VIEWS[shown](view, tensor, display)
 else:

@@ -173,9 +173,10 @@ class Ticks:
 
     def cells(self, at: int) -> Row:
         key = self.keys[at]
-        return (
-            {f"{self.title} from": key[0], f"{self.title} to": key[1]} if isinstance(key, tuple) else {self.title: key}
-        )
+        if isinstance(key, tuple):
+            return {f"{self.title} from": key[0], f"{self.title} to": key[1]}
+        is_named = isinstance(key, int) and self.texts[at] != str(key)
+        return {self.title: key, f"{self.title} name": self.texts[at]} if is_named else {self.title: key}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -2,7 +2,6 @@
 
 import json
 from functools import partial
-from typing import Any
 
 import streamlit as st
 
@@ -75,8 +74,8 @@ def editor(tensor: Tensor, name: str = "meaning") -> None:
         st.button("Undo for this tensor", f"{name}_undo", on_click=_put, args=[without], icon=":material/undo:")
 
 
-def popover(tensor: Tensor, **how: Any) -> None:
-    with st.popover("Role and axes", icon=":material/swap_horiz:", **how):
+def popover(tensor: Tensor) -> None:
+    with st.popover("Role and axes", icon=":material/edit:", type="tertiary"):
         editor(tensor)
 
 

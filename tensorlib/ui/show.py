@@ -75,7 +75,7 @@ def draw(
         case TileGrid():
             canvases.tile_grid(key, shown, selected, on_pick, size)
         case Cards():
-            canvases.cards(key, shown, selected, on_pick, size or 112)
+            canvases.cards(key, shown, selected, on_pick, size or 104)
         case Scatter():
             canvases.scatter(key, shown, on_pick)
         case Table():
@@ -86,7 +86,7 @@ def draw(
 
 def save_menu(key: str, title: Title, build: Callable[[], Figure], label: str = "Save") -> None:
     """Nothing is built or drawn until the user asks for it."""
-    with st.popover(label, type="tertiary", icon=":material/download:", key=f"save_{key}"):
+    with st.popover(label, type="tertiary", icon=":material/download:", key=f"save_{key}"), st.container(gap=None):
         how: dict[str, Any] = {"on_click": "ignore", "type": "tertiary"}
         picture, rows = f"{title.file_stem}.png", f"{title.file_stem}.csv"
         st.download_button(

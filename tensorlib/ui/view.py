@@ -14,7 +14,7 @@ from tensorlib.core.selection import Selection
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import shape_text
 from tensorlib.semantics.axes import axes_of
-from tensorlib.ui import controls, params
+from tensorlib.ui import controls, corrections, params
 from tensorlib.ui.markdown import code, sentence
 from tensorlib.ui.server import policy
 
@@ -73,13 +73,16 @@ def pick_tensor(
 
 
 def describe(tensor: Tensor, *remarks: str) -> None:
+    """Says what we take the tensor for, beside the way to correct that."""
     facts = [shape_text(tensor.entry.content.shape), tensor.dtype, tensor.role.value, tensor.subrole]
     facts += [sentence(tensor.entry.module), f"axes: {axes_of(tensor)}" if len(tensor.shape) > 1 else "", *remarks]
     if tensor.step is not None and tensor.step != current_view().step:
         facts.append(f":orange[last saved at step {tensor.step:,}]")
     if not tensor.has_values:
         facts.append(":orange[saved as a summary, without its values]")
-    st.caption(" · ".join(filter(None, [code(tensor.label), *facts, sentence(tensor.entry.note)])))
+    with st.container(horizontal=True, wrap=False, key="described"):
+        st.caption(" · ".join(filter(None, [code(tensor.label), *facts, sentence(tensor.entry.note)])), width="stretch")
+        corrections.popover(tensor)
 
 
 def query_with(values: Mapping[str, object]) -> dict[str, str]:

@@ -20,7 +20,8 @@ READ = r"""root => Object.fromEntries([...root.querySelectorAll('[class*="st-key
         stButtonGroup: () => box.querySelector("[aria-checked=true]").textContent,
         stMultiSelect: () => box.textContent,
     }[kind];
-    return key && value ? [[key[1], {kind, value: value(), selector: "." + key[0]}]] : [];
+    return key && value && !box.closest("details:not([open])")
+        ? [[key[1], {kind, value: value(), selector: "." + key[0]}]] : [];
 }))"""
 POPOVERS = ("Display", "Role and axes", "Tensors", "Pairing and tolerance", "Rules")
 

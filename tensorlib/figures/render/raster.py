@@ -204,7 +204,8 @@ def heat_map(figure: HeatMap) -> bytes:
     rows, columns = figure.values.shape
     down, across = ([_shortened(text, 44) for text in ticks.texts] for ticks in (figure.down, figure.across))
     left = _MARGIN + 7 * max(map(len, down), default=0) + 8
-    cell_x, cell_y = min(max(760 // max(columns, 1), 1), 60), min(max(640 // max(rows, 1), 1), 22)
+    label_width = 7 * max(map(len, across), default=0) + 10
+    cell_x, cell_y = min(max(760 // max(columns, 1), 1), max(label_width, 60)), min(max(640 // max(rows, 1), 1), 22)
     note = f"{figure.measure}, by {figure.down.title} (down) and {figure.across.title} (across)"
     image, top = _page(figure, left + columns * cell_x + 30, rows * cell_y + 48, [note])
     _legend(image, top, figure.scale, colours.non_finite_swatches(figure.values[~figure.absent]))
@@ -214,7 +215,7 @@ def heat_map(figure: HeatMap) -> bytes:
     image.paste(Image.fromarray(painted.repeat(cell_y, 0).repeat(cell_x, 1)), (left, top))
     for row in range(0, rows, math.ceil(14 / cell_y)):
         write_text(image, left - 6, top + (row + 0.5) * cell_y - 7, down[row], align=1)
-    for column in range(0, columns, math.ceil((7 * max(map(len, across), default=0) + 10) / cell_x)):
+    for column in range(0, columns, math.ceil(label_width / cell_x)):
         write_text(image, left + (column + 0.5) * cell_x, top + rows * cell_y + 4, across[column], align=0.5)
     for row in figure.flagged:
         write_text(image, left + columns * cell_x + 4, top + (row + 0.5) * cell_y - 7, "<", ink=INK)
@@ -227,14 +228,15 @@ def heat_map(figure: HeatMap) -> bytes:
 
 def scatter(figure: Scatter) -> bytes:
     width, height, count = 860, 560, len(figure.points)
-    image, top = _page(figure, width + 80, height + 50, [f"Coloured by {figure.coloured_by}."])
+    inside = np.all(np.abs(figure.shares - 0.5) <= 0.51, axis=1)
+    notes = remarks_of(f"Coloured by {figure.coloured_by}.", paging_remark(int(inside.sum()), count, "points"))
+    image, top = _page(figure, width + 80, height + 50, notes)
     if isinstance(figure.legend, Scale):
         _legend(image, top, figure.legend, ())
     else:
         _legend(image, top, None, figure.legend)
     draw, radius = ImageDraw.Draw(image), 1 if count > 5000 else 3
     places = (figure.shares * (width, -height) + (_MARGIN + 8, top + 36 + height)).tolist()
-    inside = np.all((figure.shares >= 0) & (figure.shares <= 1), axis=1)
     for at in np.flatnonzero(inside).tolist():
         x, y = places[at]
         draw.rectangle((x - radius, y - radius, x + radius, y + radius), tuple(figure.palette[figure.groups[at]]))

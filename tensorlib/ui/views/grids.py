@@ -18,7 +18,7 @@ from tensorlib.figures.of_tiles import Slice
 from tensorlib.reduce import reductions, tiles
 from tensorlib.reduce.series import Binning
 from tensorlib.semantics.axes import axes_of
-from tensorlib.ui import cached, controls, corrections, params, show
+from tensorlib.ui import cached, controls, params, show
 from tensorlib.ui.markdown import code, explaining
 from tensorlib.ui.view import View, describe, pick_tensor, toolbar
 from tensorlib.ui.views import channels, histograms
@@ -46,8 +46,6 @@ def toolbar_and_figures(view: View, tensors: Sequence[Tensor]) -> None:
                 "Channels sorted by", "order", ["index", *tiles.ORDERS], clears=["channels_page", "lead"]
             )
             as_colour = None if is_network else _choose_colour(tensor)
-        if not is_network:
-            corrections.popover(tensor)
         with chooser:
             part = _choose_slice(tensor, as_colour)
         _play_control(view)
@@ -154,11 +152,12 @@ def _whole_network(view: View, outputs: Sequence[Tensor], sample: int | None, or
         _show_end(ends, "input", 112)
         page = controls.page_of("layers_page", len(outputs), _NETWORK_LAYERS, "layers")
     for at, tensor in enumerate(outputs[page.start : page.stop]):
-        name, picture = st.columns([1, 6], vertical_alignment="center")
+        layer = st.container(gap=None)
+        name = layer.container(horizontal=True, vertical_alignment="center")
         opened = {"tensor": tensor.name, "view": None}
         label = code(tensor.label.removeprefix("activations/"))
         name.button(label, f"open_layer_{at}", type="tertiary", on_click=params.put, kwargs=opened)
-        with picture, explaining():
+        with layer, explaining():
             arrangement = tiles.arrangement_of(tensor)
             count = 1 if arrangement.batch is None else tensor.shape[arrangement.batch]
             own = sample if sample is None or sample < count else 0
@@ -174,7 +173,7 @@ def _whole_network(view: View, outputs: Sequence[Tensor], sample: int | None, or
                 "pooled" if grid.tiles.pooled else None,
                 f":orange[{len(grid.dead)} dead]" if grid.dead else None,
             )
-            name.caption(" · ".join(facts))
+            name.caption(" · ".join(facts), width="content")
     _show_end(ends, "prediction", 112)
 
 

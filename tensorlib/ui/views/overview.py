@@ -59,7 +59,7 @@ def _ways_on(tensor: Tensor) -> None:
             link("weight-health", "Weight health", ":material/monitor_heart:")
         if len(tensor.shape) == 2:
             link("embeddings", "As an embedding", ":material/scatter_plot:")
-        corrections.popover(tensor, type="tertiary")
+        corrections.popover(tensor)
 
 
 def curves(view: View) -> None:

@@ -12,7 +12,7 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import listing, plural
 from tensorlib.figures import of_layers
 from tensorlib.semantics.axes import channel_axis
-from tensorlib.ui import cached, controls, corrections, params, show
+from tensorlib.ui import cached, controls, params, show
 from tensorlib.ui.view import View, describe, link, pick_tensor, toolbar
 from tensorlib.ui.views import overview
 
@@ -51,7 +51,6 @@ def _channels(view: View, matrices: Sequence[Tensor], most_notable: str | None) 
     with toolbar():
         weight = pick_tensor(matrices, label="Weight", default=most_notable)
         params.pin("tensor", weight.name)  # Which layer is the most notable changes from step to step.
-        corrections.popover(weight)
         link("activations", "See its filters", ":material/grid_view:", tensor=weight.name)
     ranges, table = cached.get(of_layers.channel_ranges, weight, view.selection.thresholds)
     dead = [row["channel"] for row in table.cells if row["dead"]]
