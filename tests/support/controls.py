@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import expect
 
-from tests.support.app import settle
+from tests.support.app import settle, until
 
 # Gives each drawn control's parameter, kind and value. A control's key is its parameter, after its page if not shared.
 READ = r"""root => Object.fromEntries([...root.querySelectorAll('[class*="st-key-"]')].flatMap(box => {
@@ -34,10 +34,10 @@ def popover(page, title):
     page.get_by_test_id("stPopoverButton").filter(has_text=title).click()
     body = page.get_by_test_id("stPopoverBody")
     body.locator("input, button").first.wait_for(state="attached")
+    expect(body.get_by_test_id("stSkeleton")).to_have_count(0)
     yield body
-    if body.count():
-        page.mouse.click(150, 8)
-        expect(body).to_have_count(0)
+    # A popover ignores a click outside it just after it has opened.
+    until(lambda: page.mouse.click(150, 8) or not body.count(), 10, 0.1)
 
 
 def all_controls(page):
