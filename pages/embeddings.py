@@ -16,7 +16,8 @@ if not candidates:
     st.stop()
 
 with toolbar():
-    tensor = pick_tensor(candidates, label="Matrix")
+    chosen = pick_tensor(candidates, label="Matrix")
+    tensor = matrices.with_items_in_rows(chosen)
     query = controls.text(
         "Search", "search", clears=["row"], width=200, icon=":material/search:", placeholder="A label"
     )
@@ -35,5 +36,5 @@ names = vocabulary.row_labels(tensor, read())
 with display:
     colour_by = controls.select("Colour by", "colour", ["norm", *names.columns])
 
-describe(tensor, f"labels from {code(names.file)}" if names.file else "no vocabulary, so rows are numbered")
-sections.map_and_neighbours(view, tensor, names, method, colour_by, query)
+describe(chosen, f"labels from {code(names.file)}" if names.file else "no vocabulary, so rows are numbered")
+sections.map_and_neighbours(view, chosen, names, method, colour_by, query)

@@ -2,13 +2,14 @@
 
 import base64
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from html import escape
 
 from tensorlib.core.errors import TensorlibError
-from tensorlib.core.meaning import Role
+from tensorlib.core.meaning import Corrections, Role
 from tensorlib.core.run import evenly
-from tensorlib.core.selection import Selection
+from tensorlib.core.selection import Selection, Thresholds
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import plural
 from tensorlib.figures import of_findings, of_layers, of_values
@@ -36,8 +37,17 @@ th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere } .br
 """
 
 
-def html(selection: Selection, report: Report, tensors: Sequence[Tensor], added: Sequence[Figure] = ()) -> bytes:
-    """The table and the histograms are of the given tensors. `added` are figures that the user picked."""
+@dataclass(frozen=True)
+class Added:
+    """A figure that the user picked for the report, and the settings that it was drawn with."""
+
+    figure: Figure
+    corrections: Corrections
+    thresholds: Thresholds
+
+
+def html(selection: Selection, report: Report, tensors: Sequence[Tensor], added: Sequence[Added] = ()) -> bytes:
+    """The table and the histograms are of the given tensors."""
     run, families = selection.run, folded(report.findings)
     findings = [_finding(selection, cause, effects, at < MOST_PICTURES) for at, (cause, effects) in enumerate(families)]
     unchecked = [f"Not checked: {rule} {why}." for rule, why in report.unchecked.items()]
@@ -47,7 +57,7 @@ def html(selection: Selection, report: Report, tensors: Sequence[Tensor], added:
     sections = {
         "Settings": _list(_settings(selection)),
         "Could not be read": _list(list(dict.fromkeys(item.reason for item in report.skipped))),
-        "Chosen figures": "".join(map(figure_html, added)),
+        "Chosen figures": "".join(_added(one, selection) for one in added),
         "Loss": _small(map(figure_html, _losses(selection))),
         "Histograms": _small(_attempted(partial(of_values.histogram, tensor, Binning(50))) for tensor in sampled),
         "Tensors": figure_html(_statistics(tensors)),
@@ -69,6 +79,13 @@ def figure_html(figure: Figure) -> str:
         return f"<figure><figcaption>{caption}</figcaption>{_table(figure)}</figure>"
     content = base64.b64encode(pictures.png_of(figure)).decode()
     return f'<figure><img alt="{title}" src="data:image/png;base64,{content}"></figure>'
+
+
+def _added(added: Added, selection: Selection) -> str:
+    if (added.corrections, added.thresholds) == (selection.run.corrections, selection.thresholds):
+        return figure_html(added.figure)
+    caveat = "This figure was added under other roles, axes or thresholds than the rest of the report."
+    return f'<article class="warning"><p>{caveat}</p>{figure_html(added.figure)}</article>'
 
 
 def _attempted(build: Callable[[], Figure]) -> str:

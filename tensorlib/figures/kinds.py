@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,6 +21,8 @@ from tensorlib.core.text import file_name, number
 from tensorlib.figures.colours import Scale
 from tensorlib.reduce.distribution import Bars, Range
 from tensorlib.reduce.tiles import Tiles
+
+_MOST_RINGS = 16
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,17 @@ class Figure(ABC):
     def rows(self) -> Iterator[Row]:
         """The figure's data, under headers that say what it is."""
 
+    def placed_rows(self) -> Iterator[Row]:
+        """Each with what it is of and when, for a file that may lose its name."""
+        place: Row = {"of": self.title.subject}
+        if len(self.title.steps) == 1:
+            place["step"] = self.title.steps[0]
+        for row in self.rows():
+            is_named = "tensor" in row or "name" in row
+            yield {
+                key: value for key, value in place.items() if not (is_named and key == "of") and key not in row
+            } | row
+
 
 @dataclass(frozen=True, eq=False)
 class Binned:
@@ -87,6 +101,8 @@ class Histogram(Figure):
             place: Row = {"tensor": part.name, "step": part.step}
             if part.channel is not None:
                 place["channel"] = part.channel
+            elif part.label != part.name:
+                place["label"] = part.label
             for start, stop, count, values in self._counts(part):
                 yield {**place, low: start, high: stop, count_header: count, "values": values}
 
@@ -128,7 +144,7 @@ class Lines(Figure):
         y_header = self.y_title if self.exact else f"estimated {self.y_title}"
         for line in self.lines:
             for x, y in zip(line.xs, line.ys, strict=True):
-                row = {"of": self.title.subject, "line": line.name, self.x_title: x, y_header: y}
+                row = {"line": line.name, self.x_title: x, y_header: y}
                 yield row | {"remark": self.marks.get(x)} if self.marks else row
 
 
@@ -203,6 +219,13 @@ class TileGrid(Figure):
     place: Mapping[str, object] = field(default_factory=dict)  # Which sample and slice of the tensor this is.
     statistics: str = ""
 
+    @property
+    def lone_faults(self) -> list[list[int]]:
+        """The tile, row and column of each NaN or infinity, where they are so few and small as to need a ring."""
+        values = self.tiles.values
+        places = np.argwhere(~np.isfinite(values))[:, :3]
+        return places.tolist() if len(places) <= _MOST_RINGS and math.prod(values.shape[1:3]) > 256 else []
+
     def rows(self) -> Iterator[Row]:
         tiles = self.tiles
         values = tiles.values.reshape(1, 1, -1)[..., : tiles.wrapped] if tiles.wrapped else tiles.values
@@ -240,10 +263,20 @@ class Cards(Figure):
 
     def rows(self) -> Iterator[Row]:
         for card in self.cards:
-            row: Row = {"of": self.title.subject, "step": card.step, "sample": card.sample, **card.scores}
+            row: Row = {"step": card.step, "sample": card.sample, **card.scores}
+            if not card.scores and not card.top:  # The picture is all that there is to give.
+                yield from (row | pixel for pixel in _pixels_of(card))
+                continue
             for rank, (name, chance) in enumerate(card.top, 1):
                 row |= {f"class {rank}": name, f"probability {rank}": chance}
             yield row
+
+
+def _pixels_of(card: Card) -> Iterator[Row]:
+    for panel, picture in card.panels.items():
+        for row, column in np.ndindex(picture.shape[:2]):
+            colour = zip(("drawn red", "drawn green", "drawn blue"), picture[row, column].tolist(), strict=True)
+            yield {"panel": panel, "row": row, "column": column, **dict(colour)}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -51,7 +51,9 @@ def along_the_network(pairs: Sequence[Pair], step: int | None) -> NamedValues:
     shown = pairs[:_MOST_POINTS]
     unmeasured = any(pair.sqnr_db is None and not pair.close for pair in shown)
     return NamedValues(
-        title=Title.over("comparison", "error along the network", [step]),
+        title=Title.over(
+            "comparison", f"error along the network{_against(shown[-1].step, shown[-1].other_step)}", [step]
+        ),
         names=tuple(pair.name for pair in shown),
         values=tuple(_relative_error(pair) for pair in shown),
         groups=tuple("equal" if pair.close else "differs" for pair in shown),
@@ -100,17 +102,25 @@ class CloseLook:
     grids: Mapping[str, TileGrid] = field(default_factory=dict)
 
 
+def _against(step: int | None, other_step: int | None) -> str:
+    return "" if other_step in (None, step) else f", with B at step {other_step}"
+
+
+def _title(a: Tensor, b: Tensor, what: str) -> Title:
+    return Title.of(a, what + _against(a.step, b.step))
+
+
 def close_look(a: Tensor, b: Tensor, transposition: Shape | None) -> CloseLook:
     both = of_values.together([a, b], Binning(64))
     parts = tuple(replace(part, label=side) for part, side in zip(both.parts, "AB", strict=True))
-    histogram = replace(both, parts=parts, title=Title.of(a, "histograms in A and B"))
+    histogram = replace(both, parts=parts, title=_title(a, b, "histograms in A and B"))
     if not (a.has_values and b.has_values and a.shape and a.data.size) or (a.shape != b.shape and not transposition):
         return CloseLook(histogram)
     edges = parts[0].bars.edges
     found = detail.detail(a, b, transposition, (float(edges[0]), float(edges[-1])))
     counts = found.density[::-1]
     density = HeatMap(
-        title=Title.of(a, "values in B against A"),
+        title=_title(a, b, "values in B against A"),
         values=counts,
         absent=counts == 0,
         scale=Scale(1, max(float(counts.max()), 2), log=True),
@@ -120,7 +130,7 @@ def close_look(a: Tensor, b: Tensor, transposition: Shape | None) -> CloseLook:
     )
     line = Line("B less A", range(len(found.channel_error)), found.channel_error.tolist())
     errors = Lines(
-        title=Title.of(a, "RMS error by channel"),
+        title=_title(a, b, "RMS error by channel"),
         lines=(line,),
         x_title="channel",
         y_title="RMS error",
@@ -137,13 +147,13 @@ def _grids(a: Tensor, b: Tensor, transposition: Shape | None, channel_errors: Ar
     grids = {}
     for side, data in {"A": a.data, "B": other, "B less A": detail.Gap(a.data, other)}.items():
         page = tiles.cut(data, arrangement, 0, {}, order[:_MOST_CHANNELS], tiles.MOST_CELLS // 4)
-        own = Scale.of(page.values)
-        reach = max(-own.low, own.high)
+        own, span = {"A": a, "B": b}.get(side), Scale.of(page.values)
+        reach = max(-span.low, span.high)
         grids[side] = TileGrid(
-            title=Title.of(a, f"grid of {side}"),
+            title=Title.of(own, f"grid of {side}") if own else _title(a, b, f"grid of {side}"),
             tiles=page,
-            scale=Scale.fitting(-reach, reach) if isinstance(data, detail.Gap) else shared,
-            place={"step": a.step, "side": side},
+            scale=Scale.fitting(-reach, reach) if own is None else shared,
+            place={"side": side, "step of A": a.step, "step of B": b.step},
             exact=not page.pooled,
             remarks=remarks_of(
                 "The channels that differ most come first." if by_error else None,

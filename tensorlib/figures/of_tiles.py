@@ -7,6 +7,7 @@ from tensorlib.analysis.weights import layers
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.meaning import AxisKind
 from tensorlib.core.selection import Thresholds
+from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import listing, non_finite_line, plural, shape_text, statistics_line
 from tensorlib.figures import pixels
@@ -14,6 +15,7 @@ from tensorlib.figures.colours import Scale
 from tensorlib.figures.kinds import Card, Cards, TileGrid, Title, paging_remark, remarks_of
 from tensorlib.reduce import reductions, tiles
 from tensorlib.reduce.distribution import Distribution
+from tensorlib.reduce.passes import first_non_finite
 from tensorlib.reduce.tiles import Arrangement, Tiles
 from tensorlib.semantics.axes import axes_of
 
@@ -76,10 +78,18 @@ def grid(
         exact=not page.pooled,
         remarks=remarks_of(
             f"Dead channels: {listing(dead, 16)}." if dead else None,
+            _first_fault_remark(tensor, summary),
             pooling_remark(page),
             paging_remark(len(channels), tile_count(tensor, arrangement), "channels"),
         ),
     )
+
+
+def _first_fault_remark(tensor: Tensor, summary: Summary) -> str | None:
+    index = first_non_finite(tensor.data) if summary.non_finite else None
+    if not index:
+        return None
+    return f"The first {'NaN' if summary.nan else 'infinity'} is at index {', '.join(map(str, index))}."
 
 
 def sample_word(tensor: Tensor, arrangement: Arrangement) -> str:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from tensorlib.core.tensor import Tensor
 from tensorlib.health.finding import Finding
-from tensorlib.reduce import tiles
+from tensorlib.reduce import reductions, tiles
 from tensorlib.semantics.axes import channel_axis
 
 FigureName = Literal["histogram", "over-steps", "channels", "grid", "updates", "singular-values"]
@@ -29,8 +29,14 @@ def by(figure: FigureName, magnitudes: bool = False) -> Prove:
     return lambda finding, tensor: Proof(figure, magnitudes=magnitudes)
 
 
-def by_its_channels(finding: Finding, tensor: Tensor) -> Proof:
-    return of_channels(tensor, finding.channels)
+def by_silent_channels(finding: Finding, tensor: Tensor) -> Proof:
+    """For channels that fall silent. A finding lists all that ever do, but is dated to the first, so those lead."""
+    if not tensor.is_matrix:
+        return Proof("grid")
+    size = reductions.channels(tensor, channel_axis(tensor)).rms
+    return of_channels(
+        tensor, sorted((c for c in finding.channels if c < len(size)), key=lambda channel: size[channel])
+    )
 
 
 def of_channels(tensor: Tensor, channels: Sequence[int]) -> Proof:

@@ -1,7 +1,10 @@
 """How the axes of inputs, activations and predictions lie, where no one has said."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from tensorlib.core.data import Shape
 from tensorlib.core.meaning import AxisKind, Layout, ModelFacts, Role
@@ -30,7 +33,7 @@ def guess(network: Network, known: Mapping[str, Kinds]) -> dict[str, Kinds]:
     """For every tensor that isn't among the known: by its own layer, else by its neighbours, else by its shape."""
     flows = [header for header in network.headers.values() if not header.role.is_parameter_shaped]
     sure = {header.name: known.get(header.name) or _by_own_layer(header, network, known) for header in flows}
-    widths = _widths_by_kernel_rank(network, known)
+    sizes = _Sizes.of(network, known)
     targets = {header.shape for header in flows if header.role is Role.TARGET}
     # A ReLU keeps the shape and the axes of the layer before it. What has none before it takes the first after it.
     by_shape = {h.shape: kinds for h in reversed(flows) if (kinds := sure[h.name]) and _may_lend_its_axes(h)}
@@ -44,7 +47,7 @@ def guess(network: Network, known: Mapping[str, Kinds]) -> dict[str, Kinds]:
                 _as_attention(header, network.facts)
                 or _by_targets(header, targets)
                 or by_shape.get(header.shape)
-                or _by_widths(header, widths)
+                or _by_sizes(header, sizes)
                 or _by_shape(header)
             )
             if header.role is Role.PREDICTION:
@@ -92,25 +95,44 @@ def _by_own_layer(header: Header, network: Network, known: Mapping[str, Kinds]) 
     return candidate if candidate and header.shape[candidate.index(_CHANNEL)] == kernel[output_axis] else None
 
 
-def _widths_by_kernel_rank(network: Network, known: Mapping[str, Kinds]) -> dict[int, set[int]]:
-    """The numbers of channels that go in and out of matrices (rank 2), and of channels-first convolutions."""
-    widths: dict[int, set[int]] = {2: set(), 3: set(), 4: set()}
-    for header in network.headers.values():
-        rank = len(header.shape)
-        if header.role is Role.WEIGHT and rank in widths and (rank == 2 or known[header.name][-1] is AxisKind.WIDTH):
-            widths[rank].update(header.shape[:2])
-    return widths
+@dataclass(frozen=True)
+class _Sizes:
+    """The sizes that a network is known to have, which give away the axes of a tensor of no known layer."""
+
+    features: set[int]  # What matrices put out.
+    channels_first: Mapping[int, set[int]]  # What convolutions put out, by the rank of their kernels.
+    channels_last: set[int]
+    batches: set[int]
+
+    @classmethod
+    def of(cls, network: Network, known: Mapping[str, Kinds]) -> _Sizes:
+        sizes = cls(set(), {3: set(), 4: set(), 5: set()}, set(), set())
+        for header in network.headers.values():
+            kinds, rank = known.get(header.name, ()), len(header.shape)
+            if header.role is Role.WEIGHT and rank >= 2 and AxisKind.OUTPUT in kinds:
+                outputs = header.shape[kinds.index(AxisKind.OUTPUT)]
+                if rank == 2:
+                    sizes.features.add(outputs)
+                elif kinds[-1] is not AxisKind.WIDTH:
+                    sizes.channels_last.add(outputs)
+                elif rank in sizes.channels_first:
+                    sizes.channels_first[rank].add(outputs)
+            elif rank in (1, 2, 4) and (header.role.is_at_an_end or (header.role is Role.ACTIVATION and rank == 4)):
+                sizes.batches.add(header.shape[0])
+        return sizes
 
 
-def _by_widths(header: Header, widths: Mapping[int, set[int]]) -> Kinds | None:
-    shape = header.shape
-    if header.role not in (Role.ACTIVATION, Role.INPUT, Role.UNKNOWN):
+def _by_sizes(header: Header, sizes: _Sizes) -> Kinds | None:
+    shape, rank = header.shape, len(header.shape)
+    if header.role not in (Role.ACTIVATION, Role.UNKNOWN) or rank not in sizes.channels_first:
         return None
-    if len(shape) == 3 and shape[1] in widths[3] and shape[2] not in widths[2]:
-        return _channels_first(3)
-    if len(shape) == 3 and shape[2] in widths[2] and shape[1] != shape[2]:
+    fits_first = shape[1] in sizes.channels_first[rank]
+    fits_last = shape[-1] in sizes.channels_last or (rank == 3 and shape[-1] in sizes.features)
+    if fits_first != fits_last:
+        return _channels_first(rank) if fits_first else _channels_last(rank)
+    if rank == 3 and shape[0] in sizes.batches:
         return _TOKENS
-    if len(shape) == 3 and shape[0] in widths[4] and header.role is not Role.INPUT:
+    if rank == 3 and shape[0] in sizes.channels_first[4] and header.role is Role.UNKNOWN:
         return _channels_first(3, batched=False)
     return None
 
@@ -146,8 +168,10 @@ def _by_shape(header: Header) -> Kinds:
         is_last = square_in_middle
     elif header.layout is Layout.LAST_IN_OUT:
         is_last = True
+    elif at_an_end:
+        is_last = last < first
     else:
-        is_last = last < first if at_an_end else last in (1, 3) and first > 4
+        is_last = last in (1, 3) and first > 4 and header.role is not Role.ACTIVATION
     return _channels_last(len(shape)) if is_last else _channels_first(len(shape))
 
 
@@ -157,7 +181,9 @@ def _of_three_axes(header: Header) -> Kinds:
         if last == 3 and first > 4:
             return _channels_last(3, batched=False)
         return _TOKENS if "logits" in header.label and last > 2 * middle else (_BATCH, *spatial(2))
-    if middle == last:
+    # A square is a feature map, unless it could well be a small batch with as many tokens as features.
+    may_be_tokens = header.role is Role.ACTIVATION and last % 64 == 0 and first < last
+    if middle == last and not may_be_tokens:
         return _channels_first(3, batched=False)
     if first == middle and header.role is not Role.ACTIVATION:
         return _channels_last(3, batched=False)

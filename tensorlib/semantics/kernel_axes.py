@@ -11,8 +11,8 @@ from tensorlib.semantics.network import Header, Network
 Kinds = tuple[AxisKind, ...]
 _SPACE = (AxisKind.DEPTH, AxisKind.HEIGHT, AxisKind.WIDTH)
 _KERAS_NAME = re.compile(r"kernel(grad)?(:\d+)?$")
-_TRANSPOSED_NAME = re.compile(r"deconv|conv_?transpose|convt|tconv")
-_UPWARD_NAME = re.compile(r"(?<![a-z])(up|dec)")
+_TRANSPOSED_NAME = re.compile(r"conv_?transpose|(?<![a-z])(deconv|tconv)|convt(?![a-z])")
+_UPWARD_NAME = re.compile(r"(?<![a-z])up[^./]*$")
 
 
 def spatial(count: int) -> Kinds:
@@ -65,12 +65,12 @@ def _own_layout(header: Header, network: Network) -> Layout | None:
         return None
     window_first = len(shape) >= 4 and _is_window(shape[:2]) and not _is_window(shape[-2:])
     window_last = len(shape) >= 4 and _is_window(shape[-2:]) and not _is_window(shape[:2])
-    if window_first or (_KERAS_NAME.search(name) and not window_last):
+    if (window_first and not name.endswith(".weight")) or (_KERAS_NAME.search(name) and not window_last):
         return keras_layout(name)
-    if len(shape) >= 3 and _TRANSPOSED_NAME.search(name):
-        return Layout.IN_OUT
     if by_bias := _layout_with_outputs(shape, _bias_length(header, network)):
         return by_bias
+    if len(shape) >= 3 and _TRANSPOSED_NAME.search(name):
+        return Layout.IN_OUT
     if len(shape) == 2:
         return network.facts.matrix_layout if network.layer_of(header.name).depth is not None else None
     return _layout_by_norm(header, network)

@@ -18,7 +18,9 @@ from tensorlib.semantics.names import layer_of
 
 _VARIANCE = re.compile(r"(running|moving)_var")
 _NORM_WORDS = ("bn", "norm", "normalization", "batch_normalization", "batchnorm")
-_CONVOLUTION_WORD = re.compile(r"(de|up|t)?conv(olution|[123]d)?(_?transpose|t)?(?!.*conv)|(?<![a-z])up(?=_?[0-9]*$)")
+_CONVOLUTION_WORD = re.compile(
+    r"((?<![a-z])(de|up|t))?conv(olution|[123]d)?(_?transpose)?(?!.*conv)|(?<![a-z])up(?=_?[0-9]*$)"
+)
 _STACKED = re.compile(r"(.*?(?:^|[./]))([0-9]+)(?:[./](.*))?")
 
 

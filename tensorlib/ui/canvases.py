@@ -78,6 +78,7 @@ def tile_grid(key: str, figure: TileGrid, selected: object, on_pick: OnPick, til
         "channels": page.channels,
         "dead": sorted(set(figure.dead) & set(page.channels)),
         "selected": selected,
+        "rings": figure.lone_faults,
         "pool": page.pool,
         "wrapped": page.wrapped,
         "tileSize": tile_size,

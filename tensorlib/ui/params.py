@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -28,6 +28,7 @@ class _State:
     trail: list[Params] = field(default_factory=list)
     pins: Params = field(default_factory=dict)
     tensor_shown: str | None = None
+    default_tensor: str | None = None  # The one that the page last showed without being asked for any.
     playing: bool = False
 
 
@@ -47,8 +48,13 @@ def enter(page: str) -> None:
         state.by_page[state.page] = state.params
         # The navigation bar's links have no parameters.
         state.params = url if url or went_back else _carried_to(page)
-        state.page, state.trail, state.playing = page, [url], False
+        state.page, state.trail, state.playing, state.default_tensor = page, [url], False, None
     state.pins, state.tensor_shown = {}, None
+    _write()
+
+
+def _write() -> None:
+    state = _state()
     if state.params != st.query_params.to_dict():
         state.trail = [*state.trail[-_TRAIL_LENGTH:], state.params]
         st.query_params.from_dict(state.params)
@@ -96,6 +102,20 @@ def pinned() -> Params:
     return _state().pins | everything()
 
 
+def steady_default(default: str, names: Collection[str]) -> str:
+    """The tensor to show where none is asked for. A filter, a step or a correction may change the page's own choice.
+
+    The tensor on show then stays, and goes into the URL so that a link still opens on it.
+    """
+    state = _state()
+    before, state.default_tensor = state.default_tensor, None if get("tensor") else default
+    if get("tensor") or before is None or before == default or before not in names:
+        return default
+    state.params = state.params | {"tensor": before}
+    _write()
+    return before
+
+
 def show_tensor(name: str) -> None:
     """Note which tensor the page shows, which may not be the one asked for if that is filtered out or doesn't suit."""
     _state().tensor_shown = name
@@ -138,7 +158,8 @@ def put(**values: object) -> None:
 
 
 def start_over(**values: object) -> None:
-    _state().params, _state().pins = as_params(values), {}
+    state = _state()
+    state.params, state.pins, state.default_tensor = as_params(values), {}, None
 
 
 def as_params(values: Mapping[str, object]) -> Params:

@@ -5,6 +5,7 @@ from typing import Any
 
 import streamlit as st
 
+from tensorlib.export.report import Added
 from tensorlib.figures import colours
 from tensorlib.figures.kinds import (
     Cards,
@@ -21,7 +22,7 @@ from tensorlib.figures.kinds import (
     remarks_of,
 )
 from tensorlib.figures.render import pictures, plain_text
-from tensorlib.ui import canvases, controls
+from tensorlib.ui import canvases, controls, params
 from tensorlib.ui.canvases import OnPick
 from tensorlib.ui.markdown import sentence
 from tensorlib.ui.view import current_view
@@ -100,19 +101,20 @@ def save_menu(key: str, title: Title, build: Callable[[], Figure], label: str = 
         )
         st.download_button(
             "Rows (CSV)",
-            lambda: plain_text.as_csv(build().rows()),
+            lambda: plain_text.as_csv(build().placed_rows()),
             rows,
             "text/csv",
             f"csv_{key}",
             icon=":material/table:",
             **how,
         )
-        chosen = in_report()
-        is_in = str(title) in chosen
+        # One title may stand for several figures, such as two pages of channels.
+        chosen, identity = in_report(), f"{title} {sorted(params.everything().items())}"
+        is_in, selection = identity in chosen, current_view().selection
 
         def toggle() -> None:
-            if chosen.pop(str(title), None) is None:
-                chosen[str(title)] = build()
+            if chosen.pop(identity, None) is None:
+                chosen[identity] = Added(build(), selection.run.corrections, selection.thresholds)
 
         st.button(
             "Take out of the report" if is_in else "Add to the report",
@@ -125,9 +127,9 @@ def save_menu(key: str, title: Title, build: Callable[[], Figure], label: str = 
         )
 
 
-def in_report() -> dict[str, Figure]:
-    """The figures that this visitor has added to the open run's report, by title."""
-    by_run: dict[str, dict[str, Figure]] = st.session_state.setdefault("in_report", {})
+def in_report() -> dict[str, Added]:
+    """The figures that this visitor has added to the open run's report."""
+    by_run: dict[str, dict[str, Added]] = st.session_state.setdefault("in_report", {})
     return by_run.setdefault(current_view().location, {})
 
 

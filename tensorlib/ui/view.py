@@ -61,6 +61,7 @@ def pick_tensor(
 
     by_name, wanted = {tensor.name: tensor for tensor in candidates}, params.get("tensor")
     default = default if default in by_name else min(candidates, key=unsuitability).name
+    default = params.steady_default(default, by_name)
     names = [name for at, name in enumerate(by_name) if at < _MOST_OPTIONS or name in (default, wanted)]
     # One that is filtered out, or merely doesn't suit this page, isn't gone.
     is_elsewhere = any(tensor.name == wanted for tensor in current_view().everything)

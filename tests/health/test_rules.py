@@ -38,6 +38,7 @@ def test_no_rule_depends_on_another_having_run():
 
 
 @pytest.mark.parametrize("rule", FAULTS)
+@pytest.mark.slow
 def test_a_planted_fault_is_found_and_ranked_first(rule, tmp_path):
     torch.set_num_threads(1)
     findings = FAULTS[rule][1].run(tmp_path)

@@ -76,7 +76,7 @@ def test_each_figure_can_be_shown_saved_reported_and_downloaded(page, view, keys
         assert figure.title.steps and f"step_{figure.title.steps[0]}" in figure.title.file_stem
         assert Image.open(io.BytesIO(pictures.png_of(figure))).width >= 640
         assert escape(str(figure.title)) in report.figure_html(figure)
-        assert len(plain_text.as_csv(figure.rows()).splitlines()) > 1
+        assert len(plain_text.as_csv(figure.placed_rows()).splitlines()) > 1
     for chart in app.get("vega_lite_chart"):
         vega_lite.validate(json.loads(chart.proto.spec))
 

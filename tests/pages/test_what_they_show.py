@@ -216,3 +216,53 @@ def test_a_link_to_something_gone_says_so():
     app = opened("histograms", tensor="gone", step=7)
     said = [warning.value.partition(" here")[0] for warning in app.warning]
     assert said == ["There is no step ` 7 `", "There is no tensor ` gone `"]
+
+
+def test_channels_that_die_one_after_another_are_proved_by_the_first(tmp_path):
+    weight = rng.normal(size=(512, 4, 3, 3))
+    for step, dying in enumerate([[], [300], range(20)]):
+        weight[list(dying)] = 0
+        np.savez(tmp_path / f"step_{step}.npz", **{"conv.weight": weight})
+    run = tensorlib.open(tmp_path)
+    assert is_zero_channel(300)(of_findings.proving(Selection(run), tensorlib.check(run)[0]))
+
+
+def test_a_lone_nan_is_ringed_and_its_index_given(tmp_path):
+    run = saved(tmp_path, hidden=with_fault((4, 300, 200), (3, 290, 170), np.nan))
+    grid = opened("activations", run=run, sample=3).figures["grid"]
+    assert (grid.lone_faults, grid.remarks) == ([[0, 290, 170]], ("The first NaN is at index 3, 290, 170.",))
+
+
+def test_the_tensor_on_show_stays_when_the_default_changes():
+    app = opened("histograms", match="block")
+    control(app, "Filter").set_value("")
+    assert control(rerun(app), "Tensor").value == app.query_params["tensor"] == "block1.conv.weight"
+
+    app = opened("histograms")
+    control(app, "Role").select(Role.BUFFER)
+    assert control(rerun(app), "Tensor").value == "stem.conv.weight"
+
+
+def test_a_comparisons_figures_keep_its_sides_and_steps_apart():
+    figures = opened("compare", b="demo:healthy", step_a=400, step_b=1000, pair="stem.conv.weight").figures
+    assert [figures[f"side_{at}"].title.steps for at in (0, 1)] == [(400,), (1000,)]
+    assert {(row["label"], row["step"]) for row in figures["pair_histogram"].rows()} == {("A", 400), ("B", 1000)}
+    assert "B at step 1000" in str(figures["depth"].title)
+
+
+def test_an_embedding_follows_a_correction_of_its_axes(tmp_path):
+    run = saved(tmp_path, **{"emb.weight": rng.normal(size=(16, 300))})
+    assert len(opened("embeddings", run=run, kinds='{"emb.weight": "input output"}').figures["embedding"].points) == 300
+
+
+def test_two_pages_of_one_figure_join_the_report_and_a_stale_one_says_so(tmp_path):
+    app = opened("histograms", run=saved(tmp_path, a=np.ones((9, 60))), view="Channels")
+    for page in 1, 2:
+        control(app, "Channels").select(page)
+        rerun(app).button(key="report_channels").click()
+        rerun(app)
+    control(app, "Role").select(Role.WEIGHT)
+    view = rerun(app).session_state["view"]
+    selection, added = view.selection, app.session_state["in_report"][view.location]
+    page = report.html(selection, checking.examine(selection.run, selection.thresholds), [], list(added.values()))
+    assert page.count(b"added under other roles") == 2

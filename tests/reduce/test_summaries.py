@@ -52,6 +52,7 @@ def random_array(rng, dtype, shape):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, *WHOLE, np.complex64])
+@pytest.mark.slow
 def test_random_arrays_agree_with_numpy(dtype):
     rng = np.random.default_rng(0)
     for size in [0, 1, 2, 5, 4095, 4097, 20_000, 20_001, 140_001, 2 * passes.PIECE + 3]:

@@ -114,6 +114,7 @@ def damage(path, rounds):
 
 
 @pytest.mark.parametrize("kind", sorted(WRITERS.keys() - {"hdf5"}))  # That parser is not ours.
+@pytest.mark.slow
 def test_damaged_bytes_give_values_or_our_error(kind, tmp_path):
     assert damage(WRITERS[kind](tmp_path), 150) > 0
 

@@ -26,6 +26,9 @@ def moto(**env):
         yield url
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def endpoint():
     with moto() as url:
@@ -54,7 +57,6 @@ def test_formats_read_from_s3(kind, put, tmp_path):
     np.testing.assert_array_equal(tensorlib.open(f"s3://runs/{kind}/{path.name}").read("weight"), ARRAYS["weight"])
 
 
-@pytest.mark.slow
 def test_a_listing_of_over_a_thousand_keys(put):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda step: put(f"long/step_{step}/w.npy", npy([step])), range(1050)))

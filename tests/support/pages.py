@@ -10,7 +10,7 @@ from tests.support.app import ROOT
 
 def opened(page, errors=(), **parameters):
     app = AppTest.from_string("import app; app.main()", default_timeout=120)
-    app.query_params.update({"run": "demo:faulty"})
+    app.query_params.update({"run": "upload:"})  # The first run only lists the pages, so it is given nothing to draw.
     app.run().switch_page(str(ROOT / "pages" / f"{page.replace('-', '_')}.py"))
     return showing(app, errors, **parameters)
 

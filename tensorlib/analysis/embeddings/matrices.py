@@ -1,17 +1,19 @@
 """Any matrix whose rows are items: which tensors are such, the neighbours of a row, and odd rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tensorlib.core.data import Array
 from tensorlib.core.errors import TensorlibError
-from tensorlib.core.meaning import Role
+from tensorlib.core.meaning import AxisKind, Role
 from tensorlib.core.tensor import Tensor
 from tensorlib.reduce import reductions
 from tensorlib.reduce.passes import as_float
 from tensorlib.semantics import names
+from tensorlib.semantics.axes import Basis, axes_of
+from tensorlib.sources.io.arrays import Transposed
 
 MOST_VALUES = 2**30
 _BLOCK_VALUES = 2**22
@@ -24,6 +26,15 @@ def candidates(tensors: Sequence[Tensor]) -> list[Tensor]:
         matrices,
         key=lambda t: (t.role not in (Role.WEIGHT, Role.UNKNOWN), not names.may_have_a_vocabulary(t), -t.shape[0]),
     )
+
+
+def with_items_in_rows(tensor: Tensor) -> Tensor:
+    """The tensor itself, unless the user has said that its second axis holds the items."""
+    axes = axes_of(tensor)
+    if axes.basis is not Basis.USER or axes.find(AxisKind.OUTPUT, AxisKind.TOKEN, AxisKind.BATCH) != 1:
+        return tensor
+    turned = replace(tensor.entry, name=f"{tensor.name} (transposed)", content=Transposed(tensor.data, (1, 0)))
+    return replace(tensor, entry=turned)
 
 
 def vectors(tensor: Tensor) -> Array:

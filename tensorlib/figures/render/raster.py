@@ -153,11 +153,16 @@ def _sheet(
     columns = columns or max(min(len(pictures), 1240 // step_x), 1)
     image, top = _page(figure, columns * step_x, 24 + step_y * math.ceil(len(pictures) / columns), notes)
     _legend(image, top, scale, swatches)
+    rings = figure.lone_faults if isinstance(figure, TileGrid) else []
     for at, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
         x, y = _MARGIN + at % columns * step_x, top + 24 + at // columns * step_y
         image.paste(Image.fromarray(picture).resize((width, height), Image.Resampling.NEAREST), (x, y))
         if isinstance(figure, TileGrid):
             ImageDraw.Draw(image).rectangle((x - 1, y - 1, x + width, y + height), outline=(_RULE,) * 3)
+            for row, column in (place[1:] for place in rings if place[0] == at):
+                centre = x + (column + 0.5) * zoom, y + (row + 0.5) * zoom
+                ImageDraw.Draw(image).circle(centre, 11, outline="white", width=6)
+                ImageDraw.Draw(image).circle(centre, 10, outline=colours.NAN, width=3)
         write_text(image, x, y + height + 3, caption)
     return _encoded(image)
 

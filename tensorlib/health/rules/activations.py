@@ -58,7 +58,7 @@ def _outputs_of(evidence: Evidence, *functions: str) -> list[Series]:
     priority=60,
     advice="A large update or a very negative bias has pushed them below zero for good. "
     "Lower the learning rate, add warm-up or normalisation, or use a leaky activation.",
-    proof=proofs.by_its_channels,
+    proof=proofs.by_silent_channels,
     thresholds=(DEAD_UNITS_SHARE, ACTIVE_SHARE),
     explains=("dead-units", *STARVED),
 )

@@ -33,7 +33,7 @@ UPDATE_RATIO_LOW = Threshold("update_ratio_low", 1e-8)
     advice="Weight decay before a batch norm removes channels that the model doesn't use, and a few are harmless. "
     "If there are many, lower the weight decay or the learning rate, "
     "and check the initialisation and any pruning mask.",
-    proof=proofs.by_its_channels,
+    proof=proofs.by_silent_channels,
     thresholds=(measures.DEAD_WEIGHT, measures.DEAD_WEIGHT_RATIO, DEAD_VARIANCE, DEAD_LAYER_SHARE),
     explains=("dead-units", "all-zero", "low-rank"),
 )

@@ -15,10 +15,9 @@ from tensorlib.ui.view import View
 _MOST_FOUND_MARKED = 20
 
 
-def map_and_neighbours(view: View, tensor: Tensor, labels: Labels, method: str, colour_by: str, query: str) -> None:
-    history = [one for one in view.selection.history(tensor.name) if one.has_values and one.shape == tensor.shape] or [
-        tensor
-    ]
+def map_and_neighbours(view: View, chosen: Tensor, labels: Labels, method: str, colour_by: str, query: str) -> None:
+    saves = [one for one in view.selection.history(chosen.name) if one.has_values and one.shape == chosen.shape]
+    tensor, *history = map(matrices.with_items_in_rows, [chosen, *(saves or [chosen])])
     found = vocabulary.search(query, labels) if query else []
     row = params.index("row", tensor.shape[0])
     if row is None and found:

@@ -44,6 +44,8 @@ def report_button(view: View) -> None:
         found = checking.examine(view.run, selection.thresholds, selection.muted, progress)
         return report.html(selection, found, view.tensors, added)
 
+    if added:
+        st.button("Remove my figures", on_click=show.in_report().clear, type="tertiary")
     st.download_button(
         f"Report, with {plural(len(added), 'figure')} of yours" if added else "Report",
         lambda: bytes(jobs.wait_for(job, make, lambda _: None)),

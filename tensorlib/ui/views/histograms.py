@@ -1,6 +1,7 @@
 """Histograms of one tensor, of many, and over steps."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import streamlit as st
 
@@ -63,7 +64,7 @@ def of_one_channel(tensor: Tensor, axis: int, channel: int, display: Display) ->
 def _brushable(histogram: Histogram, display: Display) -> None:
     summary = histogram.parts[0].summary
     with st.container(horizontal=True, vertical_alignment="center"):
-        show_statistics(summary)
+        show_statistics(summary, "content")  # The chart's own toolbar takes the right end of this row.
         if _brushed():
             st.button("Reset the range", on_click=lambda: params.put(range=None), icon=":material/zoom_out:")
     hints = ["Drag across the chart to bin a range exactly."] if histogram.exact else []
@@ -81,9 +82,9 @@ def _brushable(histogram: Histogram, display: Display) -> None:
     )
 
 
-def show_statistics(summary: Summary) -> None:
+def show_statistics(summary: Summary, width: Literal["stretch", "content"] = "stretch") -> None:
     broken = f" :red-badge[{non_finite_line(summary)}]" if summary.non_finite else ""
-    st.markdown(statistics_line(summary) + broken, width="stretch")
+    st.markdown(statistics_line(summary) + broken, width=width)
 
 
 def over_steps(view: View, tensor: Tensor, display: Display) -> None:

@@ -50,7 +50,6 @@ def _channels(view: View, matrices: Sequence[Tensor], most_notable: str | None) 
     st.subheader("Channels of one layer")
     with toolbar():
         weight = pick_tensor(matrices, label="Weight", default=most_notable)
-        params.pin("tensor", weight.name)  # Which layer is the most notable changes from step to step.
         link("activations", "See its filters", ":material/grid_view:", tensor=weight.name)
     ranges, table = cached.get(of_layers.channel_ranges, weight, view.selection.thresholds)
     dead = [row["channel"] for row in table.cells if row["dead"]]

@@ -1,5 +1,5 @@
 function draw(component) {
-  const { shape, channels, dead, selected, pool, wrapped, legend, tileSize } = component.data;
+  const { shape, channels, dead, selected, rings, pool, wrapped, legend, tileSize } = component.data;
   const [count, rows, columns, depth = 1] = shape;
   const values = floatsOf(component.data.values);
   const span = (at, size) => (size > 1 ? `${at * size}–${(at + 1) * size - 1}` : at);
@@ -44,6 +44,14 @@ function draw(component) {
             if (!labelled) continue;
             context.fillStyle = isDead ? "#d55e00" : context.ink;
             context.fillText(channels[tile] + (isDead && stepX > 44 ? " dead" : ""), x, y + tileHeight + 10);
+          }
+          for (const [tile, row, column] of rings) {
+            const [x, y] = corner(tile);
+            for (const [colour, lineWidth] of [["#fff", 5], ["#f0f", 2.5]]) {
+              Object.assign(context, { strokeStyle: colour, lineWidth }).beginPath();
+              context.arc(x + (column + 0.5) * cellX, y + (row + 0.5) * cellY, 9, 0, 7);
+              context.stroke();
+            }
           }
           const unused = wrapped ? rows * columns - wrapped : 0;
           context.clearRect(2 + (columns - unused) * cellX, top + tileHeight - cellY, unused * cellX, cellY);
