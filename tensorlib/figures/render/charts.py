@@ -29,6 +29,7 @@ _PLAIN_NUMBER = (
 )
 
 # Altair would otherwise validate every part as it is made, which takes ten times as long. The tests validate.
+# For the same reason each channel is given as an object: Altair searches its schema for one that is given as text.
 alt.utils.schemapi.disable_debug_mode()
 
 
@@ -140,8 +141,8 @@ def _mark_type_limits(layers: _Layers, figure: Histogram) -> None:
         if low <= math.log10(value) <= high
     ]
     if figure.magnitudes and marks:
-        chart = layers.of(marks).encode(x="at:Q")
-        label = chart.mark_text(align="left", dx=4, y=6, color=ALERT).encode(text="label:N")
+        chart = layers.of(marks).encode(x=alt.X("at:Q"))
+        label = chart.mark_text(align="left", dx=4, y=6, color=ALERT).encode(text=alt.Text("label:N"))
         layers.add(chart.mark_rule(strokeDash=[4, 3], color=ALERT), label)
 
 
@@ -170,7 +171,9 @@ def _single(layers: _Layers, figure: Histogram) -> int:
     layers.add(
         layers.of(rows)
         .mark_rect(color=BLUE, x2Offset=-1 if len(edges) < 140 else 0)
-        .encode(x=_value_axis("left", figure), x2="right", y=y, y2="zero", tooltip=_tips("values", "count"))
+        .encode(
+            x=_value_axis("left", figure), x2=alt.X2("right"), y=y, y2=alt.Y2("zero"), tooltip=_tips("values", "count")
+        )
         .add_params(alt.selection_interval(name=PICK, encodings=["x"]))
     )
     down_to = "" if figure.magnitudes else f", down to {number(summary.min)}"
@@ -181,7 +184,9 @@ def _single(layers: _Layers, figure: Histogram) -> int:
     ):
         if count:
             layers.add(
-                layers.of([{"label": label}]).mark_text(align=side, x=x, y=-8, color=ALERT).encode(text="label:N")
+                layers.of([{"label": label}])
+                .mark_text(align=side, x=x, y=-8, color=ALERT)
+                .encode(text=alt.Text("label:N"))
             )
     _mark_type_limits(layers, figure)
     return 300
@@ -239,10 +244,16 @@ def _ridges(layers: _Layers, figure: Histogram) -> int:
     layers.add(
         layers.of(rows)
         .mark_area(interpolate="step-after", fillOpacity=0.55, fill=BLUE, line={"strokeWidth": 1, "color": BLUE})
-        .encode(x=_value_axis("value", figure), y=y, y2="base", detail="step:N", tooltip=_tips("step"))
+        .encode(
+            x=_value_axis("value", figure), y=y, y2=alt.Y2("base"), detail=alt.Detail("step:N"), tooltip=_tips("step")
+        )
     )
     if notes:
-        layers.add(layers.of(notes).mark_text(align="right", x="width", dy=-7, color=ALERT).encode(y=y, text="label:N"))
+        layers.add(
+            layers.of(notes)
+            .mark_text(align="right", x="width", dy=-7, color=ALERT)
+            .encode(y=y, text=alt.Text("label:N"))
+        )
     _mark_type_limits(layers, figure)
     return max(min(26 * len(steps) + 90, 640), 360)
 
@@ -256,8 +267,16 @@ def _mark_places(layers: _Layers, figure: Lines) -> None:
     rows = [{"x": x, "values": label} for x, label in evenly(list(figure.marks.items()), MOST_BANDS)]
     if rows:
         tips = [alt.Tooltip("x:N", title=figure.x_title), *_tips("values")]
-        rule = layers.of(rows).mark_rule(color=ALERT, strokeDash=[4, 3], strokeWidth=1.5).encode(x="x:Q", tooltip=tips)
-        first = layers.of(rows[:1]).mark_text(align="right", dx=-4, y=6, color=ALERT).encode(x="x:Q", text="values:N")
+        rule = (
+            layers.of(rows)
+            .mark_rule(color=ALERT, strokeDash=[4, 3], strokeWidth=1.5)
+            .encode(x=alt.X("x:Q"), tooltip=tips)
+        )
+        first = (
+            layers.of(rows[:1])
+            .mark_text(align="right", dx=-4, y=6, color=ALERT)
+            .encode(x=alt.X("x:Q"), text=alt.Text("values:N"))
+        )
         layers.add(rule, first)
 
 
@@ -270,7 +289,7 @@ def _bands(layers: _Layers, figure: Lines, span: Range) -> int:
     chart, scale = layers.of(rows).encode(x=_x_axis(figure)), alt.Scale(domain=list(span), nice=False, zero=False)
     for low, high in zip(lines[:middle], reversed(lines), strict=False):
         band = chart.mark_area(opacity=0.22, color=BLUE, clip=True)
-        layers.add(band.encode(y=_numeric(alt.Y, low.name, "value", scale=scale), y2=high.name))
+        layers.add(band.encode(y=_numeric(alt.Y, low.name, "value", scale=scale), y2=alt.Y2(high.name)))
     tips = [alt.Tooltip("x:N", title="step"), *(alt.Tooltip(f"{line.name}:Q", format=".4g") for line in lines)]
     median = chart.mark_line(color=BLUE, clip=True, point={"color": BLUE, "size": 18})
     layers.add(median.encode(y=_numeric(alt.Y, lines[middle].name, "value", scale=scale), tooltip=tips))
