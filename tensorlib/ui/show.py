@@ -144,7 +144,7 @@ def _chart(
     if on_pick is None:
         st.vega_lite_chart(spec=spec, width="stretch")
         return charts.all_remarks(shown)
-    widget = controls.widget_key(f"chart_{key}", (shown.title, selected), lambda held: not any(held.selection.values()))
+    widget = controls.widget_key(f"chart_{key}", selected, lambda held: not any(held.selection.values()))
 
     def picked() -> None:
         if selection := st.session_state[widget].selection.get(charts.PICK):
