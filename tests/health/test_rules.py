@@ -64,7 +64,7 @@ def test_resnet18s_dead_channels(resnet18):
         "conv1.weight": [11, 39, 47, 52, 60],
         "layer1.0.conv1.weight": [46, 52, 59],
     }
-    assert all("ScoredBatch norm agrees." in finding.message for finding in dead)
+    assert all("Batch norm agrees." in finding.message for finding in dead)
     assert {finding.severity for finding in findings} == {"note"}
     assert measures.spectrum(run.tensor("fc.weight"), 0).stable_rank == pytest.approx(8.75, abs=0.005)
 
