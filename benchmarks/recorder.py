@@ -1,5 +1,7 @@
-"""What recording costs a training step."""
+"""What recording costs, in time and on disk."""
 
+import contextlib
+import itertools
 import statistics
 
 import torch
@@ -8,52 +10,104 @@ from torch.utils.tensorboard import SummaryWriter
 
 import tensorlib
 from benchmarks.timing import medians, seconds
+from tensorlib.recorder import hooks
+from tests.support.training import recording
 
 
-def training():
+class Transformer(nn.Module):
+    def __init__(self, tokens=1000, width=128, depth=4):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(tokens, width), nn.Linear(width, tokens)
+        layers = [nn.TransformerEncoderLayer(width, 4, 4 * width, 0, batch_first=True) for _ in range(depth)]
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, tokens):
+        return self.head(self.layers(self.embed(tokens)))
+
+
+def training(sequences):
     torch.manual_seed(0)
-    layers = []
-    for inputs, outputs in (3, 32), (32, 64), (64, 128), (128, 256):
-        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
-    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 10))
-    optimizer, x, y = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
+    model, tokens = Transformer(), torch.randint(1000, (sequences, 65))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 
-    def step(recorder=None):
-        loss = nn.functional.cross_entropy(model(x), y)
-        loss.backward()
-        if recorder:
-            recorder.step(loss=loss)
+    def step():
+        nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return model, step
+    return step
+
+
+@contextlib.contextmanager
+def unhooked(session):
+    hooks.detach(session)
+    yield
+    hooks.attach(session)
 
 
 def measure(folder):
-    (_, plain), (model, recorded) = training(), training()
-    with tensorlib.Recorder(folder / "quiet", model, every=10**9) as recorder:
-        pairs = [(seconds(plain), seconds(lambda: recorded(recorder))) for _ in range(1500)]
+    for sequences in 32, 12:
+        yield unsaved_step(folder / f"quiet_{sequences}", sequences)
+    yield saved_step(folder, training(32))
+    yield lora(folder / "lora")
+
+
+def unsaved_step(folder, sequences):
+    step, pairs = training(sequences), []
+
+    def second_of_two():  # Putting hooks in and out slows the step that follows.
+        step()
+        return seconds(step)
+
+    with recording(folder, every=10**9) as session:
+        for _ in range(150):
+            with unhooked(session):
+                plain = second_of_two()
+            pairs.append((plain, second_of_two()))
     usual, extra = statistics.median(a for a, _ in pairs), statistics.median(b - a for a, b in pairs)
-    yield "a step that isn't saved", f"{extra / usual:+.1%} ({extra * 1e6:.0f} µs on {usual * 1e3:.1f} ms)"
+    cost = f"{extra / usual:+.1%} ({extra * 1e6:.0f} µs on {usual * 1e3:.1f} ms)"
+    return f"a step of {sequences} sequences that isn't saved", cost
 
-    def twenty_saved():  # With the wait for the disk at the end.
-        with tensorlib.Recorder(folder / "busy", model, every=1) as recorder:
-            for _ in range(20):
-                recorded(recorder)
 
-    run = tensorlib.open(folder / "quiet")
+def saved_step(folder, step, count=20):
+    folders = (folder / f"busy_{number}" for number in itertools.count())
+    run = tensorlib.open(folder / "quiet_32")
     tensors = {name: torch.from_numpy(run.read(name)) for name in run.names()}
 
-    def twenty_logged():
-        with SummaryWriter(folder / "board") as writer:
-            for step in range(20):
-                plain()
-                for name, tensor in tensors.items():
-                    writer.add_histogram(name, tensor, step)
+    def saved():  # With the wait for the disk at the end.
+        with recording(next(folders), every=1):
+            for _ in range(count):
+                step()
 
-    bare, ours, theirs = medians(lambda: [plain() for _ in range(20)], twenty_saved, twenty_logged)
-    ours, theirs = (ours - bare) * 50, (theirs - bare) * 50
-    yield (
+    def logged():
+        with SummaryWriter(next(folders)) as writer:
+            for number in range(count):
+                step()
+                for name, tensor in tensors.items():
+                    writer.add_histogram(name, tensor, number)
+
+    bare, ours, theirs = medians(lambda: [step() for _ in range(count)], saved, logged, rounds=5)
+    ours, theirs = (1000 * (total - bare) / count for total in (ours, theirs))
+    return (
         f"a saved step of {len(tensors)} tensors",
         f"{theirs / ours:.1f}× cheaper than add_histogram ({ours:.1f} and {theirs:.1f} ms)",
     )
+
+
+def lora(folder):
+    import peft
+    import transformers
+
+    base = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32)
+    base_size = sum(parameter.nbytes for parameter in base.parameters())
+    model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
+    with recording(folder, every=1):
+        optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], 1e-4)
+        for _ in range(3):
+            tokens = torch.randint(1000, (4, 128))
+            model(input_ids=tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    first, *later = (path.stat().st_size for path in sorted(folder.glob("train/step*")))
+    sizes = f"{max(later) / 1e6:.0f} MB, after a first of {first / 1e6:.0f} MB"
+    return "a later save of a LoRA fine-tune", f"{max(later) / base_size:.1%} of the base's size ({sizes})"

@@ -10,6 +10,7 @@ from tensorlib.reduce.summaries import summarize, summarize_channels
 from tensorlib.sources.opening import open_run as open
 
 if TYPE_CHECKING:
+    from tensorlib.recorder.capture import capture
     from tensorlib.recorder.recorder import Recorder
 
-__all__ = ["Recorder", "TensorlibError", "check", "compare", "open", "summarize", "summarize_channels"]
+__all__ = ["Recorder", "TensorlibError", "capture", "check", "compare", "open", "summarize", "summarize_channels"]

@@ -1,12 +1,19 @@
 """The public names that need torch, which takes seconds to import and may be absent."""
 
+import importlib
+from types import ModuleType
 from typing import Any
 
 from tensorlib.core.errors import TensorlibError, require
 
+_MODULES = {"Recorder": "tensorlib.recorder.recorder", "capture": "tensorlib.recorder.capture"}
+_INTEGRATIONS = ("transformers", "lightning")
+
 
 def __getattr__(name: str) -> Any:
-    if name != "Recorder":
+    if name == "integrations":
+        return importlib.import_module("tensorlib.integrations")
+    if name not in _MODULES:
         raise AttributeError(f"module 'tensorlib' has no attribute {name!r}")
     try:
         require("torch", "record", "Recording")
@@ -17,6 +24,10 @@ def __getattr__(name: str) -> Any:
             raise missing
 
         return unavailable  # Raising only on use lets `from tensorlib import *` work without torch.
-    from tensorlib.recorder.recorder import Recorder
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
-    return Recorder
+
+def integration(name: str) -> ModuleType:
+    if name not in _INTEGRATIONS:
+        raise AttributeError(f"module 'tensorlib.integrations' has no attribute {name!r}")
+    return importlib.import_module(f"tensorlib.integrations.{name}")

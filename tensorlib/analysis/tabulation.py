@@ -6,10 +6,11 @@ from typing import Any
 from tensorlib.core.data import Progress, no_progress
 from tensorlib.core.entry import Skipped
 from tensorlib.core.run import Run
+from tensorlib.core.selection import Selection
 from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import Pattern
 from tensorlib.reduce import reductions, summaries
-from tensorlib.reduce.passes import as_float
 
 COUNTS = ("count", "nan", "posinf", "neginf", "zeros")
 STATISTICS = ("min", "max", "mean", "std")
@@ -54,16 +55,13 @@ def statistics(
 def curves(run: Run, names: Sequence[str], worker: str | None) -> dict[tuple[str, str], tuple[list[int], list[float]]]:
     """Scalars over steps, by name and mode."""
     found = {}
-    modes: list[str | None] = [*run.modes()]
     for name in names:
-        for mode in modes or [None]:
-            history = [
-                tensor for tensor in run.history(name, mode, worker) if tensor.step is not None and tensor.is_scalar
-            ]
-            values = reductions.for_each(lambda tensor: float(as_float(tensor.data.read()).item()), history)
-            points = [
-                (t.step or 0, value) for t, value in zip(history, values, strict=True) if isinstance(value, float)
-            ]
-            if points:
-                found[name, mode or ""] = [step for step, _ in points], [value for _, value in points]
+        for mode in run.modes_of_curve(name, worker):
+            steps, values = run.curve(name, mode, worker)
+            found[name, mode or ""] = steps.tolist(), values.tolist()
     return found
+
+
+def logged_names(selection: Selection) -> list[str]:
+    pattern = Pattern(selection.match or "")
+    return [name for name in selection.run.logged_names() if pattern.finds(name)]

@@ -65,7 +65,8 @@ def check(options: Namespace) -> int:
     limits = checked_thresholds(dict(options.set))
     muted = checked_rule_ids(rule for listed in options.mute for rule in listed.split(","))
     with progress_bar("Checking") as progress:
-        report = checking.examine(open_run(options.path), limits, muted, progress)
+        run = open_run(options.path)
+        report = checking.examine(run, limits, muted, progress)
     if options.json:
         findings = [asdict(finding) for finding in report.findings]
         print_json(
@@ -74,10 +75,13 @@ def check(options: Namespace) -> int:
                 "checked": report.checked,
                 "unchecked": report.unchecked,
                 "skipped": as_json(report.skipped),
+                "notes": run.notes,
             }
         )
     else:
         _print_report(report)
+        for note in run.notes:
+            say(f"About this run: {note}")
     failing = SEVERITIES[: SEVERITIES.index(options.fail_on) + 1]
     return int(any(finding.severity in failing for finding in report.findings))
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensorlib.cli import analyse, serve, write
+from tensorlib.cli.record import record
 from tensorlib.core.meaning import TASKS
 from tensorlib.core.run import MODES
 from tensorlib.export.npy_files import EXPORT_DTYPES
@@ -130,4 +131,13 @@ def _commands() -> tuple[argparse.ArgumentParser, dict[str, str]]:
 
     add = command("index", write.index, "Compute a run's summaries ahead of time.")
     add("--scheduler", metavar="ADDRESS", help="work on the Dask cluster with this scheduler")
+
+    purposes["record"] = "Run a PyTorch training script unchanged, and record it."
+    parser = parsers.add_parser("record", description=purposes["record"], allow_abbrev=False)
+    parser.set_defaults(command=record)
+    add = parser.add_argument
+    add("--out", required=True, metavar="DIR", help="the folder to record into")
+    add("--every", type=_positive, default=100, metavar="N", help="save tensors every this many steps (default 100)")
+    add("-m", dest="module", nargs=argparse.REMAINDER, metavar="MODULE", help="run a module, as python -m does")
+    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]")
     return root, purposes

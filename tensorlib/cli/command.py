@@ -11,6 +11,7 @@ from tensorlib.core.errors import TensorlibError
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = arguments.parse(sys.argv[1:] if argv is None else argv)
+    options.owns_process = argv is None
     try:
         status = int(options.command(options))
         sys.stdout.flush()

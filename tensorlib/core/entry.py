@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tensorlib.core.data import Data, Saved
-from tensorlib.core.meaning import Layout, Role, Subrole
+from tensorlib.core.meaning import AxisKind, Layout, Role, Subrole
 
 
 @dataclass(slots=True)
@@ -20,6 +20,7 @@ class Entry:
     step: int | None = None  # Only where a file holds several steps.
     collections: tuple[str, ...] = ()
     owner: str = ""  # The model's class, where the source puts it before the names of parameters.
+    axes: tuple[AxisKind, ...] | None = None
     subrole: Subrole | None = None
     layer: str = ""  # The name of its layer, where the source says so and the tensor's own name may not.
     position: int | None = None  # Its place in the order of computation, where the source knows that.

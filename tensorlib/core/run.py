@@ -5,13 +5,16 @@ from __future__ import annotations
 import copy
 import difflib
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
+
+import numpy as np
 
 from tensorlib.core.data import Array
 from tensorlib.core.entry import Entry, Skipped
 from tensorlib.core.errors import TensorlibError
+from tensorlib.core.log import Log
 from tensorlib.core.meaning import Corrections
 from tensorlib.core.tensor import Frame, Tensor, TensorInfo, matching, matching_entries
 from tensorlib.core.text import listing, natural_key
@@ -44,14 +47,15 @@ class Contents:
     frames: list[Frame] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)  # Task, class names and the like, as recorded.
     notes: list[str] = field(default_factory=list)
+    logs: list[Log] = field(default_factory=list)
 
 
 class Run:
-    """Whatever the user pointed at. `names`, `steps`, `read`, `info`, `modes`, `workers` and `skipped` are public."""
+    """Whatever the user pointed at. docs/commands.md says which of its methods are public."""
 
     def __init__(self, location: str, contents: Contents, files: Files) -> None:
         self.location, self.files = location, files
-        self.settings, self.notes = contents.settings, contents.notes
+        self.settings, self.notes, self.logs = contents.settings, contents.notes, contents.logs
         self.version = uuid.uuid4().hex  # Tells this opening from a later one, in cache keys.
         self.frames = sorted(contents.frames, key=_frame_order)
         self._by_step: dict[int | None, list[Frame]] = {}
@@ -80,6 +84,48 @@ class Run:
     def read(self, name: str, step: int | None = None, mode: str | None = None, worker: str | None = None) -> Array:
         """A tensor's values, in the stored dtype. No step means the last one."""
         return self.tensor(name, step, mode, worker).data.read()
+
+    def curve(self, name: str, mode: str | None = None, worker: str | None = None) -> tuple[Array, Array]:
+        """The steps and the values of a scalar, logged or saved. By default in training, and on the first worker."""
+        for one in [mode.lower()] if mode else self.modes_of_curve(name, worker)[:1]:
+            if points := self._points(name, one, worker):
+                steps = sorted(points)
+                return np.array(steps, np.int64), np.array([points[step] for step in steps], np.float64)
+        scalars = [tensor.name for tensor in self.as_of(None) if tensor.is_scalar and tensor.step is not None]
+        others = listing(list(dict.fromkeys([*self.logged_names(), *scalars])))
+        where = f" in mode {mode}" if mode else ""
+        raise TensorlibError(f"{self.location} has no curve of {name!r}{where}. It has {others or 'none'}.")
+
+    def logged_names(self) -> list[str]:
+        return list(dict.fromkeys(name for log in self.logs for _, name in log.names()))
+
+    def modes_of_curve(self, name: str, worker: str | None = None) -> list[str | None]:
+        frames = self._loaded(self._frames(self.frames, None, worker))
+        present = {
+            frame.mode
+            for frame in frames
+            if frame.step is not None and name in frame.entries and self._tensor(frame.entries[name], frame).is_scalar
+        }
+        present |= {mode for log in self._logs_of(worker) for mode, own in log.names() if own == name}
+        return [mode for mode in (*MODES, None) if mode in present]
+
+    def facts(self, step: int | None, mode: str | None, worker: str | None) -> Mapping[str, Any]:
+        """What a recorder noted about a step, besides its numbers."""
+        logs = (log.load().facts for log in self._logs_of(worker) if not log.prefix)
+        return next((facts[mode, step] for facts in logs if mode and step is not None and (mode, step) in facts), {})
+
+    def _logs_of(self, worker: str | None) -> list[Log]:
+        return sorted(
+            (log for log in self.logs if worker in (None, log.worker)), key=lambda log: natural_key(log.worker)
+        )
+
+    def _points(self, name: str, mode: str | None, worker: str | None) -> dict[int, float]:
+        points = next((dict(found) for log in self._logs_of(worker) if (found := log.curve(mode or "", name))), {})
+        for tensor in self.history(name, mode, worker):
+            if tensor.step is not None and tensor.is_scalar and tensor.step not in points:
+                value = tensor.data.read().item()
+                points[tensor.step] = abs(value) if isinstance(value, complex) else float(value)
+        return points
 
     def info(self, name: str, step: int | None = None) -> TensorInfo:
         tensor = self.tensor(name, step)

@@ -34,6 +34,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def size_text(size: float) -> str:
+    units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")]
+    return next((f"{size / unit:.3g} {name}" for unit, name in units if size >= unit * 0.9995), f"{size:.0f} bytes")
+
+
 def shape_text(shape: Sequence[int] | None) -> str:
     return "–" if shape is None else "×".join(map(str, shape)) or "scalar"
 

@@ -56,6 +56,7 @@ def html(selection: Selection, report: Report, tensors: Sequence[Tensor], added:
     sampled = evenly(weights or [tensor for tensor in tensors if not tensor.is_scalar], 6)
     sections = {
         "Settings": _list(_settings(selection)),
+        "About this run": _list(run.notes),
         "Could not be read": _list(list(dict.fromkeys(item.reason for item in report.skipped))),
         "Chosen figures": "".join(_added(one, selection) for one in added),
         "Loss": _small(map(figure_html, _losses(selection))),

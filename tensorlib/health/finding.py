@@ -17,3 +17,4 @@ class Finding:
     advice: str = ""
     mode: str | None = None
     worker: str | None = None
+    source: str | None = None  # The line of the user's code, as file.py:34, where a recording knows it.

@@ -1,189 +1,84 @@
-"""Takes copies of what flows through a model, without changing what it computes."""
+"""One forward pass, as a run."""
 
-from __future__ import annotations
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, cast
 
-import dataclasses
-import random
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
-
-import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from tensorlib.core.meaning import Role
-from tensorlib.semantics.names import unwrapped
-
-
-@dataclass
-class Captured:
-    name: str
-    value: torch.Tensor
-    role: Role | None = None
-    module: nn.Module | None = None
-    layer: str | None = None  # The module's path.
-
-
-def tensors_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in a tuple, dict or dataclass, named by their keys."""
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from tensors_in(item, f"{name}/{key}")
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from tensors_in(item, f"{name}/{index}")
-    elif dataclasses.is_dataclass(value):
-        yield from tensors_in({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, name)
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.run import Run
+from tensorlib.recorder import hooks, model_state
+from tensorlib.recorder.model_state import owned_by
+from tensorlib.recorder.models import Models, unwrapped_module
+from tensorlib.recorder.options import Options
+from tensorlib.recorder.replay import Follower
+from tensorlib.recorder.session import rank_and_ranks
+from tensorlib.recorder.side_pass import undisturbed
+from tensorlib.recorder.tap import Keeping, Tap
+from tensorlib.recording.items import Item
+from tensorlib.recording.writer import Writer
+from tensorlib.sources.opening import open_run
 
 
-def copied(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain copy on the CPU, safe from whatever happens to the original."""
-    tensor = tensor.detach()
-    if tensor.is_nested:
-        tensor = torch.nested.to_padded_tensor(tensor, 0.0)
-    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense().resolve_conj().resolve_neg()
-    dtype = torch.complex64 if tensor.is_complex() else tensor.dtype  # The only complex type of safetensors.
-    return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+def capture(model: nn.Module, inputs: Any, *, path: str | os.PathLike[str] | None = None, tokenizer: Any = None) -> Run:
+    """Run a model once without changing it, and keep its weights, each module's output and its attention.
 
-
-@dataclass
-class Batch:
-    """One call of the model, kept so that it can be run again."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    training: bool
-    random_state: torch.Tensor
-    cuda_random_state: torch.Tensor | None
-    device: torch.device
-    autocast: torch.dtype | None
-
-    @classmethod
-    def of(cls, model: nn.Module, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-        cuda_state = torch.cuda.get_rng_state(device) if device.type == "cuda" else None  # Read on the host: no wait.
-        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        return cls(args, kwargs, model.training, torch.get_rng_state(), cuda_state, device, autocast)
-
-    def detached(self) -> Batch:
-        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), (self.args, self.kwargs))
-        return dataclasses.replace(self, args=args, kwargs=kwargs)
-
-    def inputs(self) -> Iterator[tuple[str, torch.Tensor]]:
-        lone = len(self.args) == 1 and not self.kwargs
-        return tensors_in(self.args[0] if lone else {**dict(enumerate(self.args)), **self.kwargs}, "input")
-
-    def run(self, model: nn.Module) -> Any:
-        """With the random numbers and the precision that it had. Call it inside `undisturbed`."""
-        torch.set_rng_state(self.random_state)
-        if self.cuda_random_state is not None:
-            torch.cuda.set_rng_state(self.cuda_random_state, self.device)
-        with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None, cache_enabled=False):
-            return model(*self.args, **self.kwargs)
-
-
-@contextmanager
-def undisturbed(model: nn.Module, device: torch.device, compiled: bool) -> Iterator[None]:
-    """For a pass on the side: eager, without gradients, and leaving buffers, modes and random state as they were."""
-    modules = list(model.modules())
-    modes = [module.training for module in modules]
-    buffers = [dict(module._buffers) for module in modules]
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002 (a dataset may draw from it)
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        stack.enter_context(torch.no_grad())
-        if compiled:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # The pass gets copies, as a backward pass still to come may check that the originals are untouched.
-        for module in modules:
-            module._buffers.update({key: value.clone() for key, value in module._buffers.items() if value is not None})
+    `inputs` is a tensor, a tuple of arguments or a mapping of keyword arguments. Without a path, the run lasts as
+    long as the object that is returned. With one, each capture adds a step to the recording there.
+    """
+    if not isinstance(model, nn.Module):
+        raise TensorlibError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    folder = Path(tempfile.mkdtemp(prefix="tensorloupe-") if path is None else path).expanduser()
+    try:
+        writer = Writer(folder, *rank_and_ranks())
         try:
-            yield
+            last = writer.folder.last_step()
+            items = _one_pass(Models(model), inputs, Keeping(None, lambda name: True, writer))
+            Options(tokenizer=tokenizer, max_bytes=None).write_settings(writer)
+            writer.save(0 if last is None else last + 1, "predict", items)
         finally:
-            for module, mode, originals in zip(modules, modes, buffers, strict=True):
-                module.training = mode
-                module._buffers.update(originals)
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)  # noqa: NPY002
+            writer.close()
+        run = open_run(folder)
+    except BaseException:
+        if path is None:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    if path is None:
+        weakref.finalize(run.files, shutil.rmtree, folder, ignore_errors=True)
+    return run
+
+
+def _one_pass(models: Models, inputs: Any, keeping: Keeping) -> list[Item]:
+    if isinstance(inputs, Mapping):
+        args, kwargs = (), dict(inputs)
+    else:
+        args, kwargs = inputs if isinstance(inputs, tuple) else (inputs,), {}
+    (model,) = models.all
+    tap = Tap(model, keeping, is_live=False)
+    follower = Follower(tap)
+    # A sharded model runs with the other ranks, and a lazy one is initialised by its first pass in any case.
+    runs_as_it_is = model.is_sharded or any(map(nn.parameter.is_lazy, model.parameters()))
+    tap.begin(args, watch_attention=False)
+    with (
+        hooks.heard_only_by([follower]),
+        torch.no_grad(),
+        nullcontext() if runs_as_it_is else undisturbed(model, [follower]),
+        tap.watching_attention(),
+    ):
+        output = unwrapped_module(cast(nn.Module, model.root))(*args, **kwargs)
+    tap.end(args, kwargs, output, is_root=True)
+    return model_state.in_forward_order(tap.items(), [one.item() for one in owned_by(models)], [])[0]
 
 
 class Hook:
-    """A lasting hook on the model that runs outside compiled code, and is inert in a copy or pickle of the model."""
+    """The first release put hooks of this class on a model. One that was pickled whole with them needs it to load."""
 
-    def __init__(self, action: Callable[..., None] | None = None) -> None:
-        self._action = action
-        self.traced = False
-
-    def __call__(self, *args: Any) -> None:
-        if self._action and torch.compiler.is_compiling():
-            torch.compiler.disable(self._from_compiled)(*args)
-        elif self._action:
-            self._action(*args)
-
-    def _from_compiled(self, *args: Any) -> None:
-        self.traced = True
-        self(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Hook, ()
-
-
-class Tap:
-    """Hooks that copy each leaf module's output, for the length of one forward pass."""
-
-    def __init__(
-        self, model: nn.Module, batch: Batch, samples: int, wanted: Callable[[str], bool], faults: bool
-    ) -> None:
-        self._wanted = wanted
-        self._calls: Counter[str] = Counter()
-        self.captured: list[Captured] = []
-        inputs = list(batch.inputs())
-        self._batch_size = next((len(value) for _, value in inputs if value.ndim), None)
-        self._samples, self._faults = samples, faults
-        for name, value in inputs:
-            self._keep(name, value, Role.INPUT)
-        self._handles = [
-            module.register_forward_hook(partial(self._on_output, name))
-            for name, module in model.named_modules()
-            if name and _is_leaf(module) and not isinstance(module, torch.jit.ScriptModule)
-        ]
-
-    def finish(self, output: Any) -> None:
-        for handle in self._handles:
-            handle.remove()
-        for name, value in tensors_in(output, "output"):
-            self._keep(name, value, Role.PREDICTION)
-
-    def _on_output(self, layer: str, module: nn.Module, args: Any, output: Any) -> None:
-        self._calls[layer] += 1
-        call = "" if self._calls[layer] == 1 else f"#{self._calls[layer]}"
-        for name, value in tensors_in(output, unwrapped(f"activations/{layer}{call}").replace("._orig_mod", "")):
-            self._keep(name, value, Role.ACTIVATION, module, layer)
-
-    def _keep(
-        self, name: str, value: torch.Tensor, role: Role, module: nn.Module | None = None, layer: str | None = None
-    ) -> None:
-        if not self._wanted(name):
-            return
-        value = torch.nested.to_padded_tensor(value.detach(), 0.0) if value.is_nested else value.detach()
-        # The model's input and output stay whole, to line up with the targets.
-        if role is Role.ACTIVATION and value.ndim and len(value) == self._batch_size:
-            value = self._faulty_first(value)[: self._samples] if self._faults else value[: self._samples]
-        self.captured.append(Captured(name, copied(value), role, module, layer))
-
-    def _faulty_first(self, value: torch.Tensor) -> torch.Tensor:
-        """The sample that went wrong may not be among the first few."""
-        finite = torch.isfinite(value).reshape(len(value), -1).all(1)
-        return value[torch.argsort(finite.to(torch.int8), stable=True)[: self._samples]]
-
-
-def _is_leaf(module: nn.Module) -> bool:
-    # Attention uses its child's weights without calling it, and parametrisations are part of their layer.
-    children = [name for name, _ in module.named_children() if name != "parametrizations"]
-    return not children or isinstance(module, nn.MultiheadAttention)
+    def __call__(self, *args: object) -> None:
+        pass

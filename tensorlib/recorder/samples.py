@@ -10,7 +10,8 @@ from torch.utils.data import default_collate
 
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.meaning import Role
-from tensorlib.recorder.capture import Captured, copied, tensors_in
+from tensorlib.recorder.copies import copied, tensors_in
+from tensorlib.recording.items import SAMPLES_PREFIX, Item
 
 Predict = Callable[[nn.Module, Any], tuple[Any, Any, Any]]
 
@@ -25,12 +26,12 @@ class FixedSamples:
         if predict is None and not isinstance(self._batch, list | tuple | torch.Tensor):
             raise TensorlibError("The dataset's items aren't (input, target). Pass predict= to say how to run them.")
 
-    def run(self, model: nn.Module, device: torch.device) -> Iterator[Captured]:
+    def run(self, model: nn.Module, device: torch.device) -> Iterator[Item]:
         model.eval()
         batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), self._batch)
         for role, value in zip((Role.INPUT, Role.TARGET, Role.PREDICTION), self._predict(model, batch), strict=True):
-            for name, tensor in tensors_in(value, f"samples/{role}"):
-                yield Captured(name, copied(tensor), role)
+            for name, tensor in tensors_in(value, f"{SAMPLES_PREFIX}{role}"):
+                yield Item(name, copied(tensor), role)
 
 
 def _predict(model: nn.Module, batch: Any) -> tuple[Any, Any, Any]:

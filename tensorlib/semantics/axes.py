@@ -86,6 +86,8 @@ def _all_axes(network: Network) -> dict[str, Axes]:
     for name, header in network.headers.items():
         if header.corrected_axes:
             found[name] = Axes(header.corrected_axes, Basis.USER)
+        elif header.stated_axes and len(header.stated_axes) == len(header.shape):
+            found[name] = Axes(header.stated_axes, Basis.FILE)
         elif name in layouts:
             basis = Basis.FILE if header.layout else Basis.GUESS
             found[name] = Axes(kernel_axes.kinds_in(layouts[name], len(header.shape)), basis)

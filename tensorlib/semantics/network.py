@@ -35,6 +35,7 @@ class Header(NamedTuple):
     layout: Layout | None
     layer: str
     position: int | None
+    stated_axes: tuple[AxisKind, ...] | None
     corrected_axes: tuple[AxisKind, ...] | None
 
 
@@ -126,7 +127,16 @@ def _header(entry: Entry, corrections: Corrections) -> Header:
     fitting = kinds if kinds and len(kinds) == len(shape) else None
     label = entry.label or entry.name
     return Header(
-        entry.name, label, shape, role, entry.module, entry.layout, _layer_name(entry), entry.position, fitting
+        entry.name,
+        label,
+        shape,
+        role,
+        entry.module,
+        entry.layout,
+        _layer_name(entry),
+        entry.position,
+        entry.axes,
+        fitting,
     )
 
 

@@ -93,7 +93,7 @@ def _run(location: str, contents: Contents, tree: Tree) -> Run:
     for frame in contents.frames:
         frame.load, frame.model_facts = partial(_with_roles, frame.load), facts
     run = Run(location, contents, tree)
-    if any(frame.entries for frame in reversed(run.frames)):
+    if any(frame.entries for frame in reversed(run.frames)) or run.logged_names():
         return run
     reasons = list(dict.fromkeys(item.reason for item in run.skipped))
     if not reasons:

@@ -9,9 +9,10 @@ import streamlit as st
 from streamlit.navigation.page import Page
 
 from tensorlib.core.run import Run
+from tensorlib.core.text import plural
 from tensorlib.sources.opening import DEMO_RUNS
 from tensorlib.ui import canvases, params, runs, sidebar
-from tensorlib.ui.markdown import code, explaining
+from tensorlib.ui.markdown import code, explaining, sentence
 
 PAGES = {
     "overview": "Overview",
@@ -81,6 +82,9 @@ def _problems(run: Run) -> int:
     if reasons := list(dict.fromkeys(item.reason for item in run.skipped_so_far() if item.path not in unfinished)):
         with st.expander(f"Could not be read: {len(reasons):,}", icon=":material/warning:"):
             st.text("\n".join(reasons[:200]))
+    if run.notes:
+        with st.expander(f"About this run: {plural(len(run.notes), 'note')}", icon=":material/info:", type="compact"):
+            st.caption("  \n".join(map(sentence, run.notes[:50])))
     return len(unfinished)
 
 

@@ -9,17 +9,16 @@ import warnings
 import numpy as np
 import pytest
 import safetensors.numpy
-import safetensors.torch
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 
 import tensorlib
 from tensorlib import Recorder, TensorlibError
-from tensorlib.recorder import watch
 from tensorlib.reduce import reductions
 from tests.support.app import running, until
 from tests.support.files import FIXTURES
+from tests.support.training import pretend_a_slow_device
 
 
 class Root(nn.Module):
@@ -143,7 +142,7 @@ def test_a_compiled_model_gives_the_eager_outputs(given, tmp_path):
 @pytest.mark.parametrize(("verdict", "accumulate"), [("at once", 1), ("at once", 3), ("a step later", 1)])
 def test_the_step_where_the_loss_breaks_is_caught(verdict, accumulate, tmp_path, monkeypatch):
     if verdict == "a step later":  # As on a GPU.
-        monkeypatch.setattr(watch, "is_immediate", lambda loss: False)
+        pretend_a_slow_device(monkeypatch)
     model = network()
     with Recorder(tmp_path, model, every=100) as recorder:
         train(model, recorder, poison=4, accumulate=accumulate)
@@ -195,7 +194,7 @@ def test_a_full_disk_warns_once(tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(safetensors.torch, "save_file", full)
+    monkeypatch.setattr(safetensors.numpy, "save_file", full)
     model = network()
     with (
         warnings.catch_warnings(record=True, action="always") as caught,
@@ -255,8 +254,9 @@ torch.distributed.destroy_process_group()
     assert_allclose(*(run.read("gradients/0.weight", 2, worker=worker) for worker in run.workers()))
 
 
-def test_a_version_1_recording_opens_whole():
-    run = tensorlib.open(FIXTURES / "recording_v1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_recording_of_each_version_opens_whole(version):
+    run = tensorlib.open(FIXTURES / f"recording_v{version}")
 
     assert (run.steps(), run.modes(), run.workers(), run.skipped) == ([0, 2], ["train", "eval"], ["worker_0"], [])
     assert len(run.names()) == 12

@@ -104,9 +104,12 @@ def saturated(evidence: Evidence) -> Iterator[Finding]:
     limits = evidence.limits
     # A final sigmoid is meant to be sure of itself.
     answers = {series[-1].shape[1:] for series in evidence.series(Role.PREDICTION)}
-    activations = evidence.series(Role.ACTIVATION)
+    activations = [series[-1].name for series in evidence.series(Role.ACTIVATION)]
     for series in evidence.needs(_outputs_of(evidence, "tanh", "sigmoid"), "the outputs of a tanh or a sigmoid"):
-        if series[-1].name == activations[-1][-1].name and series[-1].shape[1:] in answers:
+        # Only the blocks that hold the last layer end after it.
+        name = series[-1].name
+        is_last = all(name.startswith(f"{later}.") for later in activations[activations.index(name) + 1 :])
+        if is_last and series[-1].shape[1:] in answers:
             continue
         low = -1 if _function_of(evidence, series) == "tanh" else 0
         share = partial(_share_outside, (low + limits[SATURATION_MARGIN], 1 - limits[SATURATION_MARGIN]))

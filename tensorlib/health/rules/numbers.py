@@ -1,6 +1,9 @@
 """Rules about what the number types can hold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -49,7 +52,38 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
     if rest:
         first = in_computation_order(rest[0])[0]
         others = len({tensor.name for group in rest for tensor in group} - {first.name})
+        culprit = evidence.run.facts(first.step, first.frame.mode, first.frame.worker).get("culprit")
+        # A broken input or weight comes before any operation.
+        if isinstance(culprit, dict) and first.role not in (Role.INPUT, Role.WEIGHT, Role.BIAS):
+            with suppress(KeyError, TypeError, ValueError):
+                yield _blamed(culprit, first, rest[0], evidence, others)
+                return
         yield found("error", first, _first_appears(first, evidence[first], others), _channels(first))
+
+
+def _blamed(
+    culprit: Mapping[str, Any], first: Tensor, broken: Sequence[Tensor], evidence: Evidence, others: int
+) -> Finding:
+    """The first tensor that was saved broken may be that of an innocent layer after the operation."""
+    module, source, is_forward = culprit["module"], culprit["source"], culprit["direction"] == "forward"
+    own_outputs = [tensor for tensor in broken if tensor.name == f"activations/{module}"]
+    ends = [tensor for tensor in broken if tensor.role in (Role.PREDICTION, Role.LOSS)]
+    tensor = next(iter(own_outputs or in_computation_order(ends)), first) if is_forward else first
+    where = {None: "outside the model's modules", "": "in the model's own forward"}.get(module, f"in {module}")
+    operation = culprit["operation"] if is_forward else f"the derivative of {culprit['operation']}"
+    ranges = [
+        f"{number(float(one['min']), 3)} to {number(float(one['max']), 3)} ({one['dtype']})"
+        for one in culprit["operands"]
+        if "min" in one
+    ]
+    sentences = [
+        f"{'NaN' if any(evidence[one].nan for one in broken) else 'Infinity'} first appears at step {first.step:,}, "
+        f"made by {operation} {where}{f', at {source}' if source else ''}.",
+        f"It was given values from {' and from '.join(ranges)}." if ranges else "",
+        culprit.get("remark", ""),
+        f"It reaches {plural(others + 1, 'saved tensor')}.",
+    ]
+    return replace(found("error", tensor, " ".join(filter(None, sentences)), _channels(tensor)), source=source)
 
 
 def _first_appears(tensor: Tensor, summary: Summary, others: int) -> str:

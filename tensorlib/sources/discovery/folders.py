@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from tensorlib.core.entry import Entry, Skipped
@@ -114,6 +115,7 @@ def _absorb(run: Contents, part: Contents, prefix: str) -> None:
 
     run.frames += [Frame(partial(renamed, f), f.step, f.mode, f.worker) for f in part.frames] if prefix else part.frames
     run.notes += part.notes
+    run.logs += [replace(log, prefix=prefix + log.prefix) for log in part.logs]
     if not prefix:
         run.settings = part.settings
 

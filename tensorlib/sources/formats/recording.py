@@ -2,27 +2,33 @@
 
 import json
 import re
-from collections.abc import Iterator
-from functools import lru_cache, partial
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
-from tensorlib.core.data import Saved
+from tensorlib.core.data import Data, Saved
 from tensorlib.core.entry import Entry, Skipped
 from tensorlib.core.errors import SourceError
-from tensorlib.core.meaning import Layout, Role, Subrole
+from tensorlib.core.log import Log, Logged
+from tensorlib.core.meaning import AxisKind, Layout, Role, Subrole
 from tensorlib.core.run import MODES, Contents
 from tensorlib.core.tensor import Frame
+from tensorlib.core.text import listing
 from tensorlib.sources.formats import safetensors
 from tensorlib.sources.formats.record import FolderRecogniser, Format
+from tensorlib.sources.io import limits
 from tensorlib.sources.io.arrays import checked_shape
 from tensorlib.sources.io.blobs import blaming
 from tensorlib.sources.io.trees import File, Tree
 
 FORMAT_NAME = "tensorloupe-recording"
-VERSION = 1
+VERSION = 2
 MANIFEST = "recording.json"
 _ROOT = re.compile(rf"(.*/|){re.escape(MANIFEST)}")
 STEP_FILE = re.compile(rf"({'|'.join(MODES)})/step_([0-9]+)\.([^/]+)\.safetensors")
+LOG_FILE = re.compile(r"log/([^/]+)\.jsonl")
+_NOTE = re.compile(rb'^\{"note":.*\n', re.MULTILINE)
 METADATA_KEY = "tensorloupe"
 FIXED_SAMPLES = "samples/"
 _LAYOUTS = {"out_in": Layout.OUT_IN, "in_out": Layout.IN_OUT}
@@ -30,6 +36,10 @@ _LAYOUTS = {"out_in": Layout.OUT_IN, "in_out": Layout.IN_OUT}
 
 def step_file(step: int, mode: str, worker: str) -> str:
     return f"{mode}/step_{step:09}.{worker}.safetensors"
+
+
+def log_file(worker: str) -> str:
+    return f"log/{worker}.jsonl"
 
 
 def manifest(name: str, content: bytes) -> dict[str, Any] | None:
@@ -60,36 +70,134 @@ def read_folder(tree: Tree, root: str, paths: list[str]) -> Contents | None:
     contents.settings = settings
     for path in paths:
         if named := STEP_FILE.fullmatch(path, len(root)):
-            contents.frames.append(Frame(partial(_entries, File(tree, path)), int(named[2]), named[1], named[3]))
+            contents.frames.append(Frame(partial(_entries, File(tree, path), root), int(named[2]), named[1], named[3]))
+        elif named := LOG_FILE.fullmatch(path, len(root)):
+            _add_log(contents, File(tree, path), named[1])
+    contents.notes = list(dict.fromkeys(contents.notes))
     return contents
 
 
-def _entries(file: File) -> Iterator[Entry | Skipped]:
+def _add_log(contents: Contents, file: File, worker: str) -> None:
+    """The bytes are read at once, since the file grows. Only the notes are parsed until more is needed."""
+    try:
+        content = file.tree.growing_contents(file.path, limits.IN_MEMORY_BYTES)
+    except SourceError as error:
+        contents.frames.append(Frame(partial(list, [file.tree.skipped(file.path, error)])))
+        return
+    parse = cache(partial(_parsed_log, content))
+
+    def damage() -> Iterator[Skipped]:
+        if lines := parse()[1]:
+            yield Skipped(
+                file.name, f"{file.name} is damaged at line {listing(lines, 3)}, which is left out. Copy it again."
+            )
+
+    contents.logs.append(Log(worker, lambda: parse()[0]))
+    contents.frames += [Frame(damage)] if _seems_damaged(content) else []
+    for line in _NOTE.findall(content):
+        with suppress(ValueError):
+            contents.notes.append(str(json.loads(line)["note"]))
+
+
+def _seems_damaged(content: bytes) -> bool:
+    """A quick look, which spares a sound log from being parsed when the run opens."""
+    lines = content.count(b"\n")
+    return content.count(b"}\n") != lines or (b"\n" + content[: content.rfind(b"\n") + 1]).count(b'\n{"') != lines
+
+
+def _parsed_log(content: bytes) -> tuple[Logged, list[int]]:
+    """Also gives the numbers of the damaged lines. A last line without its end is still being written."""
+    values: dict[tuple[str, str], dict[int, float]] = {}
+    facts: dict[tuple[str, int], dict[str, Any]] = {}
+    damaged = []
+    for number, line in enumerate(content.split(b"\n")[:-1], 1):
+        try:
+            record = json.loads(line)
+            if "note" in record:
+                continue
+            step, mode = int(record["step"]), str(record["mode"])
+            for name, value in record.get("values", {}).items():
+                values.setdefault((mode, name), {})[step] = float(value)
+            if "facts" in record:
+                facts.setdefault((mode, step), {}).update(record["facts"])
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+            damaged.append(number)
+    return Logged(values, facts), damaged
+
+
+class _Described(NamedTuple):
+    name: str
+    role: Role | None
+    module: str
+    layout: Layout | None
+    axes: tuple[AxisKind, ...] | None
+    note: str
+    summary: Any
+    same_as: Any
+
+
+def _entries(file: File, root: str) -> Iterator[Entry | Skipped]:
     try:
         with blaming(file.name):
             items, metadata = safetensors.read_with_metadata(file)
-            found = {item.name if isinstance(item, Entry) else item.path: item for item in items}
+            own = _by_name(items)
+            stored = cache(lambda path: _by_name(safetensors.read(File(file.tree, root + path))) if path else own)
             described = _described(metadata.get(METADATA_KEY, "[]"))
-            for position, (name, role, module, layout, summary) in enumerate(described):
-                item = Entry(name, _saved(file, summary)) if summary else found.pop(name, None)
-                if isinstance(item, Entry):
-                    item.role, item.module, item.layout, item.position = role, module, layout, position
-                    item.subrole = Subrole.FIXED_SAMPLE if name.startswith(FIXED_SAMPLES) else None
-                    yield item
-            yield from found.values()
+            for position, one in enumerate(described):
+                try:
+                    content = _content(file, one, stored)
+                except SourceError as error:
+                    yield file.without(one.name, error)
+                    continue
+                if content:
+                    subrole = Subrole.FIXED_SAMPLE if one.name.startswith(FIXED_SAMPLES) else None
+                    known: dict[str, Any] = {
+                        "module": one.module,
+                        "note": one.note,
+                        "axes": one.axes,
+                        "subrole": subrole,
+                    }
+                    yield Entry(one.name, content, one.role, one.layout, position=position, **known)
+            names = {one.name for one in described}
+            yield from (item for name, item in own.items() if name not in names)
     except SourceError as error:
         yield file.tree.skipped(file.path, error)
 
 
+def _by_name(items: Iterable[Entry | Skipped]) -> dict[str, Entry | Skipped]:
+    return {item.name if isinstance(item, Entry) else item.path: item for item in items}
+
+
+def _content(
+    file: File, one: _Described, stored: Callable[[str], Mapping[str, Entry | Skipped]]
+) -> Data | Saved | None:
+    """None for a tensor of this file that is damaged, and so is reported with the file's own."""
+    if one.summary:
+        return _saved(file, one.summary)
+    path, name = (one.same_as.get("file", ""), one.same_as.get("name", one.name)) if one.same_as else ("", one.name)
+    with blaming(file.name):
+        if path and not STEP_FILE.fullmatch(path):
+            raise ValueError("a tensor refers to a file that is no step")
+        item = stored(path).get(name)
+    if one.same_as and not isinstance(item, Entry):
+        raise SourceError(
+            f"{file.name} keeps {one.name} in {path or 'itself'}, where it can't be read. Copy that again."
+        )
+    return item.content if isinstance(item, Entry) else None
+
+
 @lru_cache(maxsize=8)
-def _described(text: str) -> list[tuple[str, Role | None, str, Layout | None, Any]]:
+def _described(text: str) -> list[_Described]:
     return [
-        (
+        _Described(
             str(item["name"]),
             Role(item["role"]) if "role" in item else None,
             str(item.get("module", "")),
             _LAYOUTS.get(item.get("layout")),
+            tuple(map(AxisKind, item["axes"])) if "axes" in item else None,
+            str(item.get("note", "")),
             item.get("summary"),
+            item.get("same_as"),
         )
         for item in json.loads(text)
     ]

@@ -7,6 +7,7 @@ import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,8 @@ from tensorlib.core.entry import Skipped
 from tensorlib.core.errors import CutShortError, SourceError
 from tensorlib.sources.io import limits
 from tensorlib.sources.io.blobs import Blob, LocalBlob
+
+_ATTEMPTS = 4
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -68,6 +71,14 @@ class Tree(ABC):
         blob = self.blob(path)
         limits.check(blob.name, "bytes in such a file", blob.size, limit)
         return blob.read(0, blob.size)
+
+    def growing_contents(self, path: str, limit: int) -> bytes:
+        """Of a file that is being appended to, and so may change between being found and being read."""
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(SourceError):
+                return self.contents(path, limit)
+            self._blobs.pop(path, None)
+        return self.contents(path, limit)
 
     def each(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Do something that reads files for each item; side by side where that means waiting on a network."""

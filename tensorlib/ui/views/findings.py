@@ -88,7 +88,7 @@ def cards(view: View) -> None:
         lines += [f"**Muted:** {', '.join(view.selection.muted)}."] if view.selection.muted else []
         lines += [f"**Passed over:** {sentence(what)}." for what in found.passed_over[:10]]
         lines += [f"**Not read:** {sentence(item.reason)}" for item in found.skipped[:10]]
-        st.caption("  \n".join([*lines, *map(sentence, view.run.notes)]))
+        st.caption("  \n".join(lines))
 
 
 def link_to_proof(run: Run, finding: Finding) -> tuple[str, dict[str, object]]:

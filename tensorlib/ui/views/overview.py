@@ -5,6 +5,7 @@ from functools import partial
 
 import streamlit as st
 
+from tensorlib.analysis import tabulation
 from tensorlib.analysis.weights import trends
 from tensorlib.core.entry import Skipped
 from tensorlib.core.meaning import Role
@@ -64,14 +65,17 @@ def _ways_on(tensor: Tensor) -> None:
 
 def curves(view: View) -> None:
     scalars = [t for t in view.tensors if t.is_scalar and t.step is not None and t.role not in _WITHOUT_CURVES]
-    if not scalars or len(view.run.listed_steps()) < 2:
-        return
     scalars.sort(key=lambda tensor: tensor.role is not Role.LOSS)
+    saved = [tensor.name for tensor in scalars] if len(view.run.listed_steps()) > 1 else []
+    logged = cached.get(tabulation.logged_names, view.selection.over_steps(), doing="Reading the log")
+    every = sorted(dict.fromkeys([*saved, *logged]), key=lambda name: name != "loss")
+    if not every:
+        return
     with toolbar():
         st.subheader("Curves", width="stretch")
-        page = controls.page_of("curves_page", len(scalars), _CURVES, "curves")
+        page = controls.page_of("curves_page", len(every), _CURVES, "curves")
         log = controls.toggle("Log scale", "log_curves")
-    names = [tensor.name for tensor in scalars[page.start : page.stop]]
+    names = every[page.start : page.stop]
     found = cached.get(of_values.curves, view.selection.over_steps(), names, doing="Reading curves")
     columns = st.columns(max(min(len(names), 3), 2))
     for at, curve in enumerate(found):

@@ -1,0 +1,35 @@
+"""Records a training by Hugging Face's Trainer."""
+
+import os
+from typing import Any
+
+from tensorlib.core.errors import require
+from tensorlib.recorder.callbacks import CallbackRecorder
+
+_transformers: Any = require("transformers", "transformers", "This callback")
+
+
+class Callback(_transformers.TrainerCallback):  # type: ignore[misc]
+    """Pass it as `Trainer(..., callbacks=[Callback("runs/a")])`. It takes the options of `tensorlib.Recorder`."""
+
+    def __init__(self, path: str | os.PathLike[str], **recorder_options: Any) -> None:
+        self._recorder = CallbackRecorder(path, recorder_options)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        model, processor = given["model"], given.get("processing_class")
+        tokenizer = processor if hasattr(getattr(processor, "tokenizer", processor), "get_vocab") else None
+        config = args.to_dict()
+        if hasattr(getattr(model, "config", None), "to_dict"):
+            config["model"] = model.config.to_dict()
+        self._recorder.start(model, state.global_step, tokenizer=tokenizer, config=config)
+        self._recorder.expect([given["optimizer"]])
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        timings = ("runtime", "per_second", "epoch", "preparation_time")
+        metrics = given.get("metrics") or {}
+        self._recorder.evaluated(
+            {name.removeprefix("eval_"): value for name, value in metrics.items() if not name.endswith(timings)}
+        )
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._recorder.stop()

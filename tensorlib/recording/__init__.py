@@ -1,0 +1,1 @@
+"""Writes recordings, with NumPy alone. docs/recording.md describes the format."""
