@@ -5,7 +5,7 @@ import safetensors.numpy
 import torch
 
 import tensorlib
-from benchmarks.faults import cnn
+from benchmarks.faults.symptoms import cnn
 from tests.support.files import save_all
 
 rng = np.random.default_rng(0)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import tensorlib
-from benchmarks.faults import FAULTS, HEALTHY
+from benchmarks.faults.symptoms import FAULTS, HEALTHY
 from tensorlib.analysis.weights import measures
 from tensorlib.core.selection import Selection
 from tensorlib.figures import of_findings

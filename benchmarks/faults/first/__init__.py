@@ -1,0 +1,1 @@
+"""Programs written without sight of the rules, which the rules were then tuned on."""
