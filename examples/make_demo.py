@@ -1,4 +1,4 @@
-"""Trains the demo's two runs: a small network on drawn scenes, once healthy and once with three faults.
+"""Trains the demo's two runs: a small network on drawn scenes, once healthy and once with four faults.
 
 python examples/make_demo.py [FOLDER]
 """
@@ -179,7 +179,8 @@ def train(folder, faulty):
             if step % EVERY == 0:
                 with torch.no_grad():
                     recorder.step(loss=loss_of(model.eval()(*evaluation[:2]), evaluation), mode="eval")
-                model.train()
+                if not (faulty and step >= 1000):  # A way out of the evaluation that forgets the mode.
+                    model.train()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()

@@ -17,6 +17,7 @@ from tensorlib.core.text import listing, number, plural, shape_text
 from tensorlib.health import checking
 from tensorlib.health.ranking import SEVERITIES, folded
 from tensorlib.health.rulebook import checked_rule_ids, checked_thresholds
+from tensorlib.health.verdict import verdict_of
 from tensorlib.semantics.task import saved_with, triplet_around, triplets_among
 from tensorlib.sources import labels
 from tensorlib.sources.opening import open_run
@@ -71,9 +72,12 @@ def check(options: Namespace) -> int:
         findings = [asdict(finding) for finding in report.findings]
         print_json(
             {
+                "verdict": str(verdict_of(report)),
                 "findings": findings,
                 "checked": report.checked,
                 "unchecked": report.unchecked,
+                "passed_over": report.passed_over,
+                "muted": report.muted,
                 "skipped": as_json(report.skipped),
                 "notes": run.notes,
             }
@@ -87,20 +91,19 @@ def check(options: Namespace) -> int:
 
 
 def _print_report(report: checking.Report) -> None:
+    say(str(verdict_of(report)))
     advised = set()
     for cause, effects in folded(report.findings):
         say(f"{cause.severity:8}{cause.rule}: {cause.message}")
-        if cause.rule not in advised:
+        if cause.advice not in advised:
             say(f"        {cause.advice}")
-        advised.add(cause.rule)
+        advised.add(cause.advice)
         for effect in effects[:5]:
             say(f"        > {effect.severity} {effect.rule}: {effect.message}")
         if len(effects) > 5:
             say(f"        > and {len(effects) - 5:,} more effects; --json lists them")
-    if not report.findings:
-        say(f"Nothing wrong was found. Checked: {', '.join(report.checked)}.")
-        for rule, why in report.unchecked.items():
-            say(f"Not checked: {rule} {why}.")
+    if report.unchecked:
+        say(f"{plural(len(report.unchecked), 'other rule')} would need data that isn't here; --json lists them.")
     warn_of(report.skipped)
 
 

@@ -34,3 +34,4 @@ class Skipped:
     path: str
     reason: str
     cut_at: float | None = field(default=None, repr=False)  # When a file that ends early was last written.
+    is_damaged: bool = field(default=False, repr=False)  # Otherwise it may be sound, and of a kind that isn't read.

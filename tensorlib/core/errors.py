@@ -12,7 +12,11 @@ class SourceError(TensorlibError):
     """A file, or a tensor in it, can't be read."""
 
 
-class CutShortError(SourceError):
+class DamagedError(SourceError):
+    """A file is broken or missing, rather than of a kind that isn't read."""
+
+
+class CutShortError(DamagedError):
     """A file ends early, perhaps because it is still being written."""
 
 

@@ -114,6 +114,11 @@ class Run:
         logs = (log.load().facts for log in self._logs_of(worker) if not log.prefix)
         return next((facts[mode, step] for facts in logs if mode and step is not None and (mode, step) in facts), {})
 
+    def all_facts(self, worker: str | None) -> Mapping[tuple[str, int], Mapping[str, Any]]:
+        """By mode and step, in the order of steps."""
+        facts = next((log.load().facts for log in self._logs_of(worker) if not log.prefix), {})
+        return dict(sorted(facts.items(), key=lambda item: item[0][1]))
+
     def _logs_of(self, worker: str | None) -> list[Log]:
         return sorted(
             (log for log in self.logs if worker in (None, log.worker)), key=lambda log: natural_key(log.worker)

@@ -19,6 +19,7 @@ from tensorlib.figures.render.plain_text import cell_text
 from tensorlib.health.checking import Report
 from tensorlib.health.finding import Finding
 from tensorlib.health.ranking import folded
+from tensorlib.health.verdict import verdict_of, what_was_not_checked
 from tensorlib.reduce import series
 from tensorlib.reduce.series import Binning
 
@@ -50,7 +51,8 @@ def html(selection: Selection, report: Report, tensors: Sequence[Tensor], added:
     """The table and the histograms are of the given tensors."""
     run, families = selection.run, folded(report.findings)
     findings = [_finding(selection, cause, effects, at < MOST_PICTURES) for at, (cause, effects) in enumerate(families)]
-    unchecked = [f"Not checked: {rule} {why}." for rule, why in report.unchecked.items()]
+    verdict = verdict_of(report)
+    unchecked = [f"Not checked: {line}" for line in what_was_not_checked(report)]
     passed_over = [f"Passed over: {what}." for what in report.passed_over]
     weights = [tensor for tensor in tensors if tensor.role is Role.WEIGHT and len(tensor.shape) > 1]
     sampled = evenly(weights or [tensor for tensor in tensors if not tensor.is_scalar], 6)
@@ -66,7 +68,8 @@ def html(selection: Selection, report: Report, tensors: Sequence[Tensor], added:
     page = f"""<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>Tensorloupe: {escape(run.location)}</title><style>{_STYLE}</style>
-<h1>{escape(run.location)}</h1><h2>Findings</h2>{"".join(findings) or "<p>Nothing wrong was found.</p>"}
+<h1>{escape(run.location)}</h1><h2>Findings</h2>
+<p><b>{escape(verdict.headline)}</b> {escape(" ".join(verdict.details))}</p>{"".join(findings)}
 <details><summary>What was checked</summary><p>Checked: {escape(", ".join(report.checked) or "nothing")}.</p>
 {_list(unchecked + passed_over)}</details>
 {"".join(f"<h2>{heading}</h2>{content}" for heading, content in sections.items() if content)}</html>"""
@@ -89,9 +92,10 @@ def _added(added: Added, selection: Selection) -> str:
     return f'<article class="warning"><p>{caveat}</p>{figure_html(added.figure)}</article>'
 
 
-def _attempted(build: Callable[[], Figure]) -> str:
+def _attempted(build: Callable[[], Figure | None]) -> str:
     try:
-        return figure_html(build())
+        figure = build()
+        return figure_html(figure) if figure else ""
     except TensorlibError as error:
         return f"<p><small>{escape(str(error))}</small></p>"
 
@@ -122,7 +126,7 @@ def _finding(selection: Selection, cause: Finding, effects: list[Finding], with_
     proof = _attempted(partial(of_findings.proving, selection, cause)) if with_proof else ""
     return (
         f'<article class="{cause.severity}"><p><b>{cause.severity.title()} · {cause.rule}</b>'
-        f"<br>{escape(cause.message)}<br><small>{escape(cause.advice)}</small></p>{details}{proof}</article>"
+        f"<br>{escape(cause.message)}<br><b>What to do:</b> {escape(cause.advice)}</p>{details}{proof}</article>"
     )
 
 

@@ -1,12 +1,15 @@
 """The figure that proves a finding."""
 
+import math
 from dataclasses import replace
+
+import numpy as np
 
 from tensorlib.analysis.weights import measures
 from tensorlib.core.selection import Selection, Thresholds
 from tensorlib.core.tensor import Tensor
 from tensorlib.figures import of_channels, of_layers, of_tiles, of_values
-from tensorlib.figures.kinds import Figure, TileGrid
+from tensorlib.figures.kinds import Figure, Lines, TileGrid
 from tensorlib.health import checking
 from tensorlib.health.finding import Finding
 from tensorlib.health.proofs import Proof
@@ -15,9 +18,24 @@ from tensorlib.reduce.series import DEFAULT_BINS, Binning
 from tensorlib.semantics.axes import channel_axis
 
 
-def proving(selection: Selection, finding: Finding) -> Figure:
+def curve(selection: Selection, name: str, step: int | None) -> Lines:
+    """With the step of a finding marked, unless that is where the curve begins."""
+    (figure,) = of_values.curves(selection, [name])
+    is_inside = step is not None and any(line.xs[0] < step for line in figure.lines)
+    values = np.array([y for line in figure.lines for y in line.ys if y is not None and math.isfinite(y)])
+    is_wide = bool(values.size and values.min() > 0 and values.max() > 20 * np.median(values))
+    marks = {step: "finding", **figure.marks} if step is not None and is_inside else figure.marks
+    return replace(figure, marks=marks, log=is_wide)
+
+
+def proving(selection: Selection, finding: Finding) -> Figure | None:
     """The same figure that the finding's link opens in the app."""
-    proof, tensor = checking.proof_of(selection.run, finding), checking.subject_of(selection.run, finding)
+    found = checking.proof_of(selection.run, finding)
+    if found is None:
+        return None
+    proof, tensor = found
+    if proof.figure == "curve" or tensor is None:
+        return curve(replace(selection, worker=finding.worker), proof.curve, finding.step)
     where = replace(selection, mode=finding.mode, worker=finding.worker)
     binning = Binning(DEFAULT_BINS, proof.magnitudes)
     match proof.figure:

@@ -12,6 +12,8 @@ from tensorlib.semantics import names
 
 Statistics = Mapping[Tensor, Summary]
 
+_SCALERS_PATIENCE = 19  # A scaler halves its scale at each overflow, and finds one that fits in fewer steps.
+
 
 @dataclass(frozen=True)
 class Breakage:
@@ -26,7 +28,8 @@ class Breakage:
         return math.inf if step is None else step
 
 
-def breakage_in(statistics: Statistics) -> Breakage:
+def breakage_in(statistics: Statistics, norms: Mapping[int, float], is_scaled: bool) -> Breakage:
+    """`norms` are those of the gradients at every step, where a log has them."""
     once_finite = {tensor.name for tensor, summary in statistics.items() if not summary.non_finite}
     broken = [
         t for t, summary in statistics.items() if summary.non_finite and not _is_mask(t, summary, t.name in once_finite)
@@ -36,7 +39,7 @@ def breakage_in(statistics: Statistics) -> Breakage:
     # Targets that always have holes explain nothing.
     broken = [t for t in broken if t.role is not Role.TARGET or t.name in once_finite]
     steps = [list(group) for _, group in groupby(broken, key=lambda tensor: tensor.step)]
-    recovered = _recovered_steps(statistics, steps)
+    recovered = _recovered_steps(statistics, steps, norms, is_scaled)
     return Breakage(recovered, [group for group in steps if not any(group is other for other in recovered)])
 
 
@@ -52,9 +55,15 @@ def _is_mask(tensor: Tensor, summary: Summary, once_finite: bool) -> bool:
     return scores or (summary.min == summary.max and tensor.role not in (Role.LOSS, Role.GRADIENT))
 
 
-def _recovered_steps(statistics: Statistics, steps: list[list[Tensor]]) -> list[list[Tensor]]:
+def _recovered_steps(
+    statistics: Statistics, steps: list[list[Tensor]], norms: Mapping[int, float], is_scaled: bool
+) -> list[list[Tensor]]:
     bad = {group[0].step for group in steps}
     last_good = max((t.step or 0 for t in statistics if t.step not in bad and t.role is Role.GRADIENT), default=-1)
+    if finite := [step for step, norm in norms.items() if math.isfinite(norm)]:
+        last_good = max(last_good, max(finite) + (_SCALERS_PATIENCE if is_scaled else 0))
+    elif is_scaled:
+        last_good = _SCALERS_PATIENCE if max(norms, default=0) < _SCALERS_PATIENCE else -1
     overflows = [g for g in steps if g[0].step is not None and all(tensor.role is Role.GRADIENT for tensor in g)]
     recovered = [group for group in overflows if (group[0].step or 0) < last_good]
     # A run that has recovered before is given the benefit of the doubt at its last step.

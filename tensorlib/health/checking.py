@@ -1,22 +1,28 @@
 """Runs the rules."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tensorlib.core.data import Progress, no_progress
 from tensorlib.core.entry import Skipped
 from tensorlib.core.errors import TensorlibError
+from tensorlib.core.meaning import Role
 from tensorlib.core.run import Run
 from tensorlib.core.selection import Thresholds
 from tensorlib.core.tensor import Tensor
 from tensorlib.health import proofs
-from tensorlib.health.evidence import Evidence, LacksData
+from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
 from tensorlib.health.proofs import Proof
-from tensorlib.health.ranking import ranked
-from tensorlib.health.rule import PassedOver
+from tensorlib.health.ranking import Place, ranked
+from tensorlib.health.readings import LacksData
+from tensorlib.health.rule import PassedOver, Rule, RuleKind
 from tensorlib.health.rulebook import RULES, checked_rule_ids, checked_thresholds
-from tensorlib.semantics.network import layer_name
+from tensorlib.semantics.names import layer_of
+from tensorlib.semantics.network import layer_name, network_of
 from tensorlib.sources.opening import as_run
 
 
@@ -27,6 +33,7 @@ class Report:
     unchecked: dict[str, str]  # Each rule that couldn't run, and what it needs.
     passed_over: list[str]
     skipped: list[Skipped]
+    muted: list[str]
 
 
 def check(run: Run, *, thresholds: Mapping[str, float] | None = None, mute: Iterable[str] = ()) -> list[Finding]:
@@ -51,19 +58,61 @@ def examine(run: Run, limits: Thresholds, muted: Sequence[str] = (), progress: P
             unchecked[one.id] = f"needs {lack}"
         except TensorlibError as error:
             unchecked[one.id] = str(error)
+            passed_over.append(f"The rule {one.id}, which failed: {error}".removesuffix("."))
+        except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+            if not run.logs:  # Only a log's facts come unchecked from a file.
+                raise
+            unchecked[one.id] = f"can't make sense of the log ({type(error).__name__}: {error})"
+            passed_over.append(f"The rule {one.id}, which {unchecked[one.id]}")
         else:
             checked.append(one.id)
-            findings += [replace(r, rule=one.id, advice=one.advice) for r in results if isinstance(r, Finding)]
+            findings += [_completed(result, one, evidence) for result in results if isinstance(result, Finding)]
             passed_over += [result.what for result in results if isinstance(result, PassedOver)]
-    in_order = ranked(findings, lambda finding: layer_name(subject_of(run, finding)))
-    return Report(in_order, checked, unchecked, passed_over, [*run.skipped, *evidence.unreadable])
+    in_order = ranked(findings, partial(_place_of, run))
+    return Report(in_order, checked, unchecked, passed_over, evidence.skipped, list(muted))
 
 
-def subject_of(run: Run, finding: Finding) -> Tensor:
-    return run.tensor(finding.name, finding.step, finding.mode, finding.worker)
+def _completed(finding: Finding, rule: Rule, evidence: Evidence) -> Finding:
+    numbers = {name: value for name, value in finding.evidence.items() if value is not None and math.isfinite(value)}
+    finding = replace(finding, rule=rule.id, kind=rule.kind.value, advice=finding.advice or rule.advice)
+    finding = replace(
+        finding, evidence={name: one if isinstance(one, int) else float(one) for name, one in numbers.items()}
+    )
+    if finding.mode is None and finding.step is not None and evidence.training.worker:
+        finding = replace(finding, mode="train", worker=evidence.training.worker)
+    if rule.kind is RuleKind.MECHANISM and finding.severity == "warning":
+        finding = replace(finding, severity=evidence.severity_of_a_mechanism)
+    return finding
 
 
-def proof_of(run: Run, finding: Finding) -> Proof:
-    tensor = subject_of(run, finding)
-    saves = len(run.history(finding.name, finding.mode, finding.worker))
-    return proofs.drawable(RULES[finding.rule].proof(finding, tensor), tensor, saves)
+def subject_of(run: Run, finding: Finding) -> Tensor | None:
+    """The tensor that a finding names, at its step or else at the next save. None if it was never saved."""
+    with suppress(TensorlibError):
+        if finding.step is None or finding.step in run.listed_steps(finding.mode, finding.worker):
+            return run.tensor(finding.name, finding.step, finding.mode, finding.worker)
+    saves = run.history(finding.name, finding.mode, finding.worker)
+    return next((tensor for tensor in saves if (tensor.step or 0) >= (finding.step or 0)), saves[-1] if saves else None)
+
+
+def _place_of(run: Run, finding: Finding) -> Place:
+    tensor = None if finding.rule == "unreadable" else subject_of(run, finding)
+    if tensor is None or tensor.role is Role.LOSS or tensor.role.is_at_an_end:
+        return Place()
+    network = network_of(tensor)
+    layers = frozenset([layer_name(tensor), *map(layer_of, finding.others)])
+    known = [network.positions[layer] for layer in layers if layer in network.layers] if network.order_known else []
+    return Place(layers, (min(known), max(known)) if known else None, tensor.role in (Role.GRADIENT, Role.WEIGHT))
+
+
+def proof_of(run: Run, finding: Finding) -> tuple[Proof, Tensor | None] | None:
+    """None where nothing can be drawn, as of a file that can't be read."""
+    tensor, logged = subject_of(run, finding), run.logged_names()
+    proof = RULES[finding.rule].proof(finding, tensor) if tensor else Proof("curve", curve=finding.name)
+    if proof.figure == "curve":
+        shown = [name for name in (proof.curve, finding.name, "loss") if name in logged]
+        if shown and finding.rule != "unreadable":
+            return replace(proof, curve=shown[0]), tensor
+        proof = Proof("over-steps")
+    if tensor is None:
+        return None
+    return proofs.drawable(proof, tensor, len(run.history(finding.name, finding.mode, finding.worker))), tensor

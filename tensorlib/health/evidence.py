@@ -1,109 +1,32 @@
-"""What the rules look at: a run's tensors over steps, with their statistics."""
+"""What the rules look at: a run's readings, and what they say about its batches and how well it learns."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+from dataclasses import replace
 from functools import cached_property
-from types import MappingProxyType
 
 import numpy as np
 
-from tensorlib.core.data import Array, Progress
-from tensorlib.core.entry import Skipped
+from tensorlib.analysis import batches
+from tensorlib.analysis.weights import measures
 from tensorlib.core.meaning import Role
-from tensorlib.core.run import Run
-from tensorlib.core.selection import Thresholds
-from tensorlib.core.summary import Summary
+from tensorlib.core.run import evenly
 from tensorlib.core.tensor import Tensor
-from tensorlib.health.breakage import Breakage, breakage_in
-from tensorlib.reduce import reductions
+from tensorlib.health import saved_batches
+from tensorlib.health.course import Course
+from tensorlib.health.readings import Readings
+from tensorlib.health.training import Facts
 from tensorlib.semantics import names
-from tensorlib.semantics.network import in_computation_order
 
-Series = list[Tensor]  # One tensor, over steps.
+Batch = tuple[int | None, Facts]  # A step, and what is known of its inputs and targets.
 
-
-class LacksData(Exception):
-    """Raised by a rule that has nothing to go on. The message says what it needs."""
+_MOST_SAVED_BATCHES = 8
+_LEARNABLE_OF_TEXT = 0.4
 
 
-def lasting(series: Series, holds: Callable[[Tensor], bool]) -> Series:
-    """The stretch at the end of a series over which something holds."""
-    count = next((back for back, tensor in enumerate(reversed(series)) if not holds(tensor)), len(series))
-    return series[len(series) - count :]
-
-
-@dataclass(frozen=True)
-class Curve:
-    tensors: Series
-    values: Array
-
-
-@dataclass(frozen=True, eq=False)
-class Evidence:
-    """Rules only read it, so none depends on another having run."""
-
-    run: Run
-    limits: Thresholds
-    statistics: Mapping[Tensor, Summary]  # Of every step, mode and worker, whether finite or not.
-    unreadable: tuple[Skipped, ...]
-
-    @classmethod
-    def gathered(cls, run: Run, limits: Thresholds, progress: Progress) -> Evidence:
-        tensors = [tensor for tensor in run.tensors() if tensor.role is not Role.BOOKKEEPING]
-        results = reductions.for_each(reductions.statistics, tensors, progress)
-        read = {t: result for t, result in zip(tensors, results, strict=True) if not isinstance(result, Skipped)}
-        return cls(run, limits, MappingProxyType(read), tuple(one for one in results if isinstance(one, Skipped)))
-
-    def __getitem__(self, tensor: Tensor) -> Summary:
-        return self.statistics[tensor]
-
-    @cached_property
-    def breakage(self) -> Breakage:
-        return breakage_in(self.statistics)
-
-    @cached_property
-    def _series(self) -> dict[tuple[str, bool], Series]:
-        """Each name's series from its first worker, in training and in evaluation, up to where the run broke."""
-        series: dict[tuple[str, bool], Series] = {}
-        for tensor, summary in self.statistics.items():
-            if (tensor.step is None or tensor.step < self.breakage.first_step) and not summary.non_finite:
-                own = series.setdefault((tensor.name, tensor.frame.mode in ("eval", "predict")), [])
-                if not own or own[-1].step != tensor.step:
-                    own.append(tensor)
-        return series
-
-    @cached_property
-    def _in_order(self) -> list[Series]:
-        chosen = {
-            own[0]: own
-            for (name, evaluated), own in self._series.items()
-            if not evaluated or (name, False) not in self._series
-        }
-        return [chosen[first] for first in in_computation_order(list(chosen))]
-
-    def series(self, *roles: Role) -> list[Series]:
-        return [series for series in self._in_order if series[0].role in roles]
-
-    def needs(self, series: list[Series], what: str, steps: int = 1) -> list[Series]:
-        enough = [one for one in series if len(one) >= steps]
-        if not enough:
-            raise LacksData(what if steps == 1 else f"{what} at {steps} steps or more")
-        return enough
-
-    @cached_property
-    def matrices(self) -> list[Series]:
-        """Weights of rank 2 or more whose values were kept."""
-        kept = ([tensor for tensor in series if tensor.is_matrix] for series in self.series(Role.WEIGHT))
-        return [series for series in kept if series]
-
-    @cached_property
-    def weight_gradients(self) -> list[Series]:
-        """Not those of biases or of norm layers: one before a batch norm rightly has none."""
-        return [s for s in self.series(Role.GRADIENT) if len(s[0].shape) != 1 and not names.is_of_a_bias(s[0])]
-
-    def loss(self, evaluation: bool = False) -> Curve | None:
+class Evidence(Readings):
+    def _loss_curve(self, evaluation: bool) -> Course | None:
         curves = [
             [tensor for tensor in series if tensor.step is not None and self[tensor].mean is not None]
             for series in self._series.values()
@@ -111,4 +34,165 @@ class Evidence:
         ]
         # Among several of one length, the total is named so or else tends to have the shortest name.
         best = min(filter(None, curves), key=lambda c: (-len(c), "total" not in c[0].name, len(c[0].name)), default=[])
-        return Curve(best, np.array([self[tensor].mean for tensor in best])) if best else None
+        points = {tensor.step or 0: self[tensor].mean or 0.0 for tensor in best}
+        name, mode, worker = (best[0].name, best[0].frame.mode, best[0].frame.worker) if best else ("", None, None)
+        logged_mode = "eval" if evaluation else "train"
+        for log in (log for log in self.run.logs if log.worker == self.training.worker and not log.prefix):
+            if logged := log.curve(logged_mode, "loss"):
+                points, name, mode, worker = dict(logged), "loss", logged_mode, log.worker
+        kept = sorted(
+            (step, value) for step, value in points.items() if step < self.breakage.first_step and math.isfinite(value)
+        )
+        if not kept:
+            return None
+        steps, values = zip(*kept, strict=True)
+        return Course(name, mode, worker, np.array(steps), np.array(values, np.float64), self.limits)
+
+    @cached_property
+    def _bare_loss(self) -> Course | None:
+        return self._loss_curve(evaluation=False)
+
+    @cached_property
+    def loss(self) -> Course | None:
+        chases = self.training.has_rivals or self.training.is_weighted_by_rewards
+        batch = next((facts for _, facts in self.batches if "target" in facts and facts.get("input")), None)
+        is_text = batch is not None and not batch["input"]["is_float"] and batch["target"]["classes"] >= 20
+        learnable = _LEARNABLE_OF_TEXT if is_text else 1
+        return self._bare_loss and replace(self._bare_loss, chance=self._chance, learnable=learnable, chases=chases)
+
+    @cached_property
+    def evaluation_loss(self) -> Course | None:
+        return self._loss_curve(evaluation=True)
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        """From the recorder's audits, unless the saved tensors tell more."""
+        audited = [(audit.step, audit.facts["batch"]) for audit in self.training.audits if audit.facts.get("batch")]
+        audited = [(step, facts) for step, facts in audited if step <= self.breakage.first_step]
+        if self.training.has_rivals or any("target" in facts for _, facts in audited):
+            return list(audited)
+        return (
+            self.saved_batches
+            if not audited or any("target" in one for _, one in self.saved_batches)
+            else list(audited)
+        )
+
+    @cached_property
+    def saved_batches(self) -> list[Batch]:
+        ends = [tensor for series in self.series(Role.INPUT, Role.TARGET, Role.PREDICTION) for tensor in series]
+        by_step: dict[int | None, list[Tensor]] = {}
+        for tensor in sorted(ends, key=lambda tensor: tensor.step or 0):
+            by_step.setdefault(tensor.step, []).append(tensor)
+        loss = self._bare_loss
+        return [
+            (step, saved_batches.described(by_step[step], loss.at(step) if loss and step is not None else None))
+            for step in evenly(list(by_step), _MOST_SAVED_BATCHES)
+        ]
+
+    @cached_property
+    def targets(self) -> list[Batch]:
+        return [(step, facts["target"]) for step, facts in self.batches if "target" in facts]
+
+    @cached_property
+    def label_statistics(self) -> list[tuple[int, float, float]]:
+        """The step, the mean and the deviation of each batch's labels, where each sample has one."""
+        spreads = dict(self.training.noted("label_spread"))
+        if spreads:
+            return [
+                (step, mean, spreads[step])
+                for step, mean in self.training.noted("label_mean")
+                if step < self.breakage.first_step
+            ]
+        saved = next(
+            (series for series in self.series(Role.TARGET) if len(series[0].shape) == 1 and series[0].subrole is None),
+            [],
+        )
+        return [(one.step or 0, self[one].mean or 0.0, self[one].std or 0.0) for one in saved]
+
+    @cached_property
+    def _chance(self) -> float | None:
+        """In the loss's own units, which may be a sum, or a share of an accumulated batch."""
+        known = [
+            (step, one) for step, one in self.targets if one.get("chance") and one["loss"] > 0 and step is not None
+        ]
+        losses = [self._bare_loss and self._bare_loss.at(step) for step, _ in known]
+        factors = np.array([loss / one["loss"] for loss, (_, one) in zip(losses, known, strict=True) if loss][:5])
+        if (
+            not factors.size
+            or (factor := float(np.median(factors))) <= 0
+            or np.mean(np.abs(factors / factor - 1) < 0.3) < 0.6
+        ):
+            return None
+        return factor * float(np.mean([one["chance"] for _, one in known[len(known) // 4 :]]))
+
+    @cached_property
+    def moved(self) -> float | None:
+        """How far the typical weight that is updated has come from its start, over its size."""
+        latest = self.training.latest
+        weights = [one for one in latest.parameters.values() if one.first_size and one.moved > 0] if latest else []
+        shares = [one.moved / one.first_size for one in [one for one in weights if one.is_matrix] or weights]
+        if not latest:
+            pairs = [(series[0], series[-1]) for series in self.matrices if len(series) > 1]
+            shares = [ratio for pair in pairs if (ratio := measures.update_ratio(*pair))]
+            return float(np.median(shares)) if shares else 0.0 if pairs else None
+        return (
+            float(np.median(shares))
+            if shares
+            else None
+            if any(one.moved for one in latest.parameters.values())
+            else 0.0
+        )
+
+    @cached_property
+    def is_inert(self) -> bool:
+        """Whether the weights hardly move, or the model answers every sample alike."""
+        outputs = [series[-1] for series in self.series(Role.PREDICTION) if saved_batches.is_readable(series[-1])]
+        last = batches.of_input(saved_batches.values_of(outputs[0])) if outputs and outputs[0].shape[0] >= 4 else {}
+        is_constant = last.get("between_samples", 1) <= 1e-4 * math.hypot(last.get("mean", 0), last.get("std", 0))
+        return is_constant or (self.moved is not None and self.moved < 1e-3)
+
+    @cached_property
+    def _is_held_back(self) -> bool:
+        """Whether the loss has fallen, while most of the model is frozen on purpose. It may then go no further."""
+        loss, latest = self.loss, self.training.latest
+        if loss is None or latest is None or loss.late > 0.97 * loss.smooth[0] or not latest.parameters:
+            return False
+        total = sum(math.prod(series[0].shape) for series in self.series(Role.WEIGHT))
+        return sum(one.count for one in latest.parameters.values()) < total / 2
+
+    @cached_property
+    def looks_fresh(self) -> bool:
+        """Whether the first weights are as random ones. Training gives them heavier tails."""
+        first = [self[series[0]] for series in self.matrices]
+        tails = [(one.max_abs or 0) / one.std - math.sqrt(2 * math.log(one.count)) for one in first if one.std]
+        starts_low = self.loss is not None and self.loss.first < 0.7 * (self.loss.chance or 0)
+        return bool(tails) and float(np.median(tails)) < 0.5 and not starts_low
+
+    @cached_property
+    def has_stalled(self) -> bool:
+        loss = self.loss
+        if loss is None or loss.chases or self._is_held_back:
+            return False
+        has_converged = (loss.progress or 0) > 0.5
+        return loss.is_at_chance or (loss.is_flat and loss.is_long and self.is_inert and not has_converged)
+
+    @cached_property
+    def has_failed(self) -> bool:
+        return bool(self.breakage.lasting) or self.has_stalled or (self.loss is not None and self.loss.has_diverged)
+
+    def learns_less_than(self, progress: float) -> bool:
+        """Whether it failed, or in the end made less of the way from chance to zero than this."""
+        loss = self.loss
+        if self.has_failed or loss is None or not loss.is_long or loss.chases:
+            return self.has_failed
+        fall = (float(loss.smooth[0]) - loss.late) / (abs(float(loss.smooth[0])) or 1)
+        return fall < progress / 2 if loss.progress is None else loss.progress < progress
+
+    @property
+    def severity_of_a_mechanism(self) -> str:
+        """Without a loss to go by, the run can't be taken to be doing well."""
+        loss = self.loss
+        if loss is None or len(loss.values) < 2:
+            return "warning"
+        is_poor = loss.is_long and not self._is_held_back and loss.progress is not None and loss.progress < 0.15
+        return "warning" if self.has_failed or is_poor or loss.divergence else "note"

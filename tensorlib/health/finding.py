@@ -1,6 +1,8 @@
 """What a check reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+EXACT, LIKELY, REMAINING = BASES = ("exact", "likely", "by elimination")
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,3 +20,7 @@ class Finding:
     mode: str | None = None
     worker: str | None = None
     source: str | None = None  # The line of the user's code, as file.py:34, where a recording knows it.
+    kind: str = ""  # "cause", "mechanism" or "outcome".
+    basis: str = LIKELY
+    evidence: dict[str, float] = field(default_factory=dict)  # The measured numbers, by name.
+    others: list[str] = field(default_factory=list)  # The further tensors that it holds for.

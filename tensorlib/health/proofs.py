@@ -9,7 +9,7 @@ from tensorlib.health.finding import Finding
 from tensorlib.reduce import reductions, tiles
 from tensorlib.semantics.axes import channel_axis
 
-FigureName = Literal["histogram", "over-steps", "channels", "grid", "updates", "singular-values"]
+FigureName = Literal["histogram", "over-steps", "channels", "grid", "updates", "singular-values", "curve"]
 MOST_LEADING = 12  # Few enough that sound channels stand beside them on a figure's first page.
 
 
@@ -19,6 +19,7 @@ class Proof:
     leading: tuple[int, ...] = ()  # The channels to show before all others.
     index: tuple[int, ...] = ()  # A place in the tensor that a grid must hold.
     magnitudes: bool = False
+    curve: str = ""  # The name of a number in the run's log.
 
 
 Prove = Callable[[Finding, Tensor], Proof]
@@ -27,6 +28,10 @@ Prove = Callable[[Finding, Tensor], Proof]
 def by(figure: FigureName, magnitudes: bool = False) -> Prove:
     """For a fault that the whole of a figure shows."""
     return lambda finding, tensor: Proof(figure, magnitudes=magnitudes)
+
+
+def by_curve(name: str) -> Prove:
+    return lambda finding, tensor: Proof("curve", curve=name)
 
 
 def by_silent_channels(finding: Finding, tensor: Tensor) -> Proof:

@@ -1,11 +1,14 @@
 """What a rule declares, and the words that rules share."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import Any
 
 from tensorlib.core.selection import Threshold
 from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import listing, plural
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
 from tensorlib.health.proofs import Prove
@@ -17,6 +20,8 @@ BLOWN_UP = (
     *("loss-diverged", "exploding-gradient", "dead-units", "saturated", "outliers", "low-rank"),
     *("duplicate-channels", "dead-channels", "overfit", *STARVED),
 )
+# A mistake that upsets the whole training also mimics the causes that are only inferred from its course.
+UPSET = (*BLOWN_UP, "frozen", "non-finite", "learning-rate", "attention-collapse", "router-collapse", "bad-batch")
 
 
 class RuleKind(StrEnum):
@@ -39,46 +44,81 @@ Find = Callable[[Evidence], Iterator[Finding | PassedOver]]
 class Rule:
     id: str
     kind: RuleKind
-    priority: int  # Of two findings at one step, that of the lower number is taken for the cause.
+    title: str  # The fault in a few words, as a clause.
+    priority: int  # Other things being equal, the lower leads. Causes go along data, forward, loss, backward, update.
     find: Find
-    advice: str  # What usually causes the fault, and what to try.
+    advice: str  # What to try, where a finding has nothing more particular to say.
     proof: Prove  # The figure that holds the fault.
     thresholds: tuple[Threshold, ...]
     explains: tuple[str, ...]  # The rules whose faults this one's can bring about later on.
     explained_in_layer_by: tuple[str, ...]  # The rules whose fault in the same layer accounts for this one's.
     shows_before_its_cause: bool
+    is_local: bool  # Whether it explains only what the network leads to from its own layers.
 
 
 def rule(
     id: str,
     kind: RuleKind,
+    title: str,
     *,
     priority: int,
-    advice: str,
+    advice: str = "",
     proof: Prove,
     thresholds: tuple[Threshold, ...] = (),
     explains: tuple[str, ...] = (),
     explained_in_layer_by: tuple[str, ...] = (),
     shows_before_its_cause: bool = False,
+    is_local: bool = False,
 ) -> Callable[[Find], Rule]:
     """Makes a rule of the function beneath it."""
     return lambda find: Rule(
-        id, kind, priority, find, advice, proof, thresholds, explains, explained_in_layer_by, shows_before_its_cause
+        id,
+        kind,
+        title,
+        priority,
+        find,
+        advice,
+        proof,
+        thresholds,
+        explains,
+        explained_in_layer_by,
+        shows_before_its_cause,
+        is_local,
     )
 
 
-def found(severity: str, tensor: Tensor, message: str, channels: Sequence[int] = ()) -> Finding:
+def found(severity: str, tensor: Tensor, message: str, channels: Sequence[int] = (), **details: Any) -> Finding:
     """A finding, still without its rule."""
-    return Finding(
-        "",
-        severity,
-        tensor.name,
-        tensor.step,
-        list(channels),
-        message,
-        mode=tensor.frame.mode,
-        worker=tensor.frame.worker,
-    )
+    details |= {"mode": tensor.frame.mode, "worker": tensor.frame.worker}
+    return Finding("", severity, tensor.name, tensor.step, list(channels), message, **details)
+
+
+def warning(
+    name: str, step: int | None, message: str, advice: str, severity: str = "warning", **details: Any
+) -> Finding:
+    """A finding about the training, at a step that may not have been saved."""
+    return Finding("", severity, name, step, [], message, advice=advice, **details)
+
+
+def together(findings: Sequence[Finding], noun: str) -> Iterator[Finding]:
+    """One finding for all, with the message of the earliest."""
+    if findings:
+        first, *rest = sorted(findings, key=lambda finding: finding.step or 0)
+        others = [finding.name for finding in rest]
+        likewise = f" Likewise {plural(len(others), f'more {noun}')}: {listing(others, 3)}." if others else ""
+        yield replace(first, message=first.message + likewise, others=others)
+
+
+def parameters_text(names: Sequence[str]) -> str:
+    """Such as "head.weight and head.bias", or "272 parameters of base_model"."""
+    if len(names) <= 2:
+        return " and ".join(names)
+    shared = ".".join(os.path.commonprefix([name.split(".")[:-1] for name in names]))  # noqa: RUF071
+    return f"{len(names):,} parameters" + (f" of {shared}" if shared else f" ({listing(names, 2)})")
+
+
+def at_line(source: str | None) -> str:
+    return f" at {source}" if source else ""
 
 
 def since(tensor: Tensor) -> str:

@@ -66,7 +66,8 @@ class AttentionWatcher(TorchFunctionMode):
 
     def _multi_head(self, args: Any, kwargs: dict[str, Any]) -> None:
         """Runs its projections again, as far as the point where it would attend."""
-        given = _MULTI_HEAD_SIGNATURE.bind(*args, **kwargs).arguments | {"need_weights": False, "training": False}
+        given: dict[str, Any] = _MULTI_HEAD_SIGNATURE.bind(*args, **kwargs).arguments
+        given |= {"need_weights": False, "training": False}
         if given["query"].ndim == 3 and given.get("static_k") is None:  # Then the batch is the second axis.
             given |= {name: given[name][:, : self._samples] for name in ("query", "key", "value")}
             if given.get("key_padding_mask") is not None:

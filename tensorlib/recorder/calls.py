@@ -1,5 +1,6 @@
 """Watches the outermost calls of a session's models, and keeps each so that it can be run again."""
 
+import re
 import sys
 import threading
 from collections.abc import Mapping
@@ -15,10 +16,11 @@ from tensorlib.recorder import devices, places
 from tensorlib.recorder.copies import tensors_in
 from tensorlib.recorder.hooks import Arguments
 from tensorlib.recorder.models import Model, Models, runs_out_of_sight
-from tensorlib.recorder.tap import Tap
+from tensorlib.recorder.tap import Tap, named_inputs
 from tensorlib.recording.writer import Writer
 
 _MOST_KEPT_OUTPUT_VALUES = 2**20
+_NO_DATA = re.compile(r"mask|label|target|position|length")
 
 
 @dataclass(eq=False)
@@ -32,6 +34,7 @@ class Call:
     autocast: torch.dtype | None
     place: list[places.Place]
     training: bool
+    input_is_part_of: float = 1  # How many times larger the tensor is that its first input is a view of.
     args: Arguments = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     outputs: list[torch.Tensor] = field(default_factory=list)  # Only small ones, so as not to keep logits alive.
@@ -40,8 +43,30 @@ class Call:
     def inputs(self) -> list[torch.Tensor]:
         return [tensor for _, tensor in tensors_in([self.args, self.kwargs], "")]
 
+    @property
+    def name(self) -> str:
+        return self.model.full_name(self.path)
+
+    @property
+    def source(self) -> str | None:
+        return places.chosen_source(self.place)
+
+    @property
+    def named_inputs(self) -> dict[str, torch.Tensor]:
+        """By the names that they are saved under."""
+        return dict(named_inputs(self.args, self.kwargs))
+
+    @property
+    def main_input(self) -> tuple[str, torch.Tensor] | None:
+        """The first that holds data, rather than a mask, labels or a single number."""
+        inputs = self.named_inputs.items()
+        return next(((name, one) for name, one in inputs if one.ndim and not _NO_DATA.search(name)), None)
+
     def keep(self, args: Arguments, kwargs: Mapping[str, Any], output: Any, copy: bool) -> None:
         self.args, self.kwargs = detached(args, copy), detached(dict(kwargs), copy)
+        first = next((one for _, one in tensors_in([args, kwargs], "")), None)
+        if first is not None and first._base is not None:
+            self.input_is_part_of = first._base.numel() / max(first.numel(), 1)
         self.outputs = [one.detach() for _, one in tensors_in(output, "") if one.numel() <= _MOST_KEPT_OUTPUT_VALUES]
 
 

@@ -3,20 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from tensorlib.core.data import Array
-from tensorlib.recorder import facts
 from tensorlib.recorder.calls import Call
-from tensorlib.recorder.copies import copied, local, tensors_in
+from tensorlib.recorder.copies import copied, local
 from tensorlib.recorder.devices import Number, Post
-from tensorlib.recorder.hooks import Arguments
-from tensorlib.recorder.models import Models
 from tensorlib.recorder.tap import Keeping, Tap
 from tensorlib.recording.items import Item
-from tensorlib.reduce.summaries import summarize
 from tensorlib.semantics.roles import guess_role
 
 
@@ -82,32 +77,21 @@ def numbers_among(tensors: Mapping[str, torch.Tensor]) -> dict[str, Number]:
 
 
 class EvaluationLooks:
-    """Looks at the first pass without gradients after each save, and keeps it with that save."""
+    """Keeps the input and output of the first pass without gradients after each save, with that save."""
 
-    def __init__(self, models: Models, keeping: Keeping, saves_tensors: bool) -> None:
-        self._models, self._keeping, self._saves_tensors = models, keeping, saves_tensors
+    def __init__(self, keeping: Keeping) -> None:
+        self._keeping = keeping
         self._looked_after: int | None = None
-        self._is_looking = False
         self._tap: Tap | None = None
 
     def begin(self, call: Call, last_saved: int | None) -> Tap | None:
-        self._is_looking, self._looked_after = last_saved != self._looked_after, last_saved
-        self._tap = Tap(call.model, self._keeping, is_live=True) if self._is_looking and self._saves_tensors else None
+        self._tap = Tap(call.model, self._keeping, is_live=True) if last_saved != self._looked_after else None
+        self._looked_after = last_saved
         return self._tap
 
-    def end(self, call: Call, args: Arguments, kwargs: Mapping[str, Any], step: int | None) -> None:
-        if not self._is_looking or step is None or self._looked_after is None:
-            return
-        inputs = [
-            tensor for _, tensor in tensors_in([args, kwargs], "") if tensor.is_floating_point() and tensor.numel()
-        ]
-        noted: dict[str, Any] = {"modes": facts.modes_of(self._models)}
-        if inputs:
-            summary = summarize(copied(inputs[0]), 1)
-            noted["input"] = {key: getattr(summary, key) for key in ("min", "max", "mean", "std")}
-        self._keeping.writer.log(step, "eval", {}, noted)
+    def end(self, step: int) -> None:
         items, self._tap = self._tap.items() if self._tap else [], None
         for item in items if step != self._looked_after else ():
             item.about["note"] = f"Evaluated after step {step:,}."
-        if items:
+        if items and self._looked_after is not None:
             self._keeping.writer.save(self._looked_after, "eval", items)

@@ -1,20 +1,24 @@
 """What is noted about a training besides its tensors: settings, modes and the like."""
 
+import sys
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 
+from tensorlib.recorder import loss_form, places
+from tensorlib.recorder.calls import Call
 from tensorlib.recorder.copies import local
 from tensorlib.recorder.devices import Number
-from tensorlib.recorder.model_state import Owned
-from tensorlib.recorder.models import Models
+from tensorlib.recorder.models import Models, clean_path, unwrapped_module
 
-_MOST_RATES = 16
+_MOST_RATES, _MOST_LAYERS = 16, 64
+_SETTINGS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "momentum", "betas", "maximize")
 _FINGERPRINT_VALUES = 4096
 
 
@@ -34,38 +38,63 @@ def updates_of(optimizer: Optimizer) -> int:
     return max((int(count) for count in islice(counts, 8)), default=0)
 
 
-def of_optimizer(optimizer: Optimizer, owned: Sequence[Owned]) -> dict[str, Any]:
-    names = {id(one.tensor): one.name for one in owned}
-    groups = [
-        {key: value for key, value in group.items() if key not in ("params", "lr", "param_names") and value is not None}
-        | {"parameters": [names[id(one)] for one in group["params"] if id(one) in names], "count": len(group["params"])}
+def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Those of each group."""
+    return [
+        {
+            key: float(value) if isinstance(value, torch.Tensor) else value
+            for key, value in group.items()
+            if key in _SETTINGS and value is not None
+        }
         for group in optimizer.param_groups
     ]
-    return {"class": type(optimizer).__name__, "groups": groups}
 
 
-def modes_of(models: Models) -> dict[str, dict[str, Any]]:
-    """The mode of each model, and of the layers that behave by their mode."""
-    modes: dict[str, dict[str, Any]] = {}
-    for model in models.all:
-        for member in model.members.values():
-            module = member.module()
-            if module is not None and (not member.path or isinstance(module, _DropoutNd | _NormBase)):
-                settings = {
-                    key: getattr(module, key) for key in ("p", "momentum") if member.path and hasattr(module, key)
-                }
-                modes[model.full_name(member.path)] = {
-                    "module": type(module).__name__,
-                    "training": module.training,
-                    **settings,
-                }
-    return modes
+def calling_line() -> str | None:
+    return places.chosen_source(places.stack_from(sys._getframe()))
 
 
-def fingerprint(batch: torch.Tensor) -> torch.Tensor:
-    """A sum that is the same for the same batch, over few enough values to be taken at every step."""
+def layers_in(module: nn.Module, name: str, training: bool) -> list[dict[str, Any]]:
+    """The layers that behave by their mode, and are in this one. A norm that is frozen on its own doesn't count."""
+    found = []
+    for path, parent in unwrapped_module(module).named_modules():
+        block = ".".join(filter(None, [name, clean_path(path)]))
+        for key, layer in parent.named_children():
+            is_norm = isinstance(layer, _NormBase) and layer.track_running_stats
+            drops = (isinstance(layer, _DropoutNd) and layer.p) or (isinstance(layer, nn.RNNBase) and layer.dropout)
+            if (is_norm or drops) and layer.training == parent.training == training:
+                found.append({"layer": f"{block}.{key}".lstrip("."), "block": block, "is_norm": is_norm})
+    return found[:_MOST_LAYERS]
+
+
+def evaluating_layers(models: Models) -> set[str]:
+    members = ((model, member.path, member.module()) for model in models.all for member in model.members.values())
+    return {model.full_name(path) for model, path, module in members if module is not None and not module.training}
+
+
+def of_loading(given: int, missing: Sequence[str], unexpected: Sequence[str]) -> dict[str, Any] | None:
+    """With strict=False, a checkpoint whose names don't fit is passed over in silence."""
+    if not missing or len(unexpected) < 0.9 * given or not given:
+        return None
+    examples = {"missing_key": missing[0], "unexpected_key": unexpected[0], "source": calling_line()}
+    return {"given": given, "missing": len(missing), "unexpected": len(unexpected), **examples}
+
+
+def of_batch(calls: Sequence[Call], losses: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A few numbers, none of which waits for the device."""
+    found = next((call.main_input for call in reversed(calls) if call.module is calls[0].module), None)
+    if found is None or found[1].layout is not torch.strided:
+        return {}
+    numbers = {"input_fingerprint": _fingerprint(found[1])}
+    labels = loss_form.labels_of(losses)
+    if labels is not None and labels.numel() in found[1].shape[:2]:
+        numbers["label_spread"], numbers["label_mean"] = torch.std_mean(local(labels).float(), correction=0)
+    return numbers
+
+
+def _fingerprint(batch: torch.Tensor) -> torch.Tensor:
+    """A number that is the same for the same batch, over few enough values to be cheap."""
     # An odd stride doesn't keep to the border of pictures, whose sides are usually even.
-    stride = batch.numel() // _FINGERPRINT_VALUES | 1
-    if stride > 1 or type(batch) is not torch.Tensor or batch.is_complex():
-        batch = local(batch).reshape(-1)[::stride].real
-    return batch.sum(dtype=torch.float32)
+    values = local(batch).reshape(-1)[:: batch.numel() // _FINGERPRINT_VALUES | 1].real.float()
+    # A plain sum would be the same for all batches of one-hot or standardised samples.
+    return values.cumsum(0).square().sum()

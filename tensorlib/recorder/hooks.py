@@ -45,6 +45,8 @@ class StepListener(Protocol):
 
     def updating(self, optimizer: Optimizer) -> None: ...
 
+    def loaded(self, given: int, outcome: Any) -> None: ...
+
     def scaling(self, scaler: Any) -> None: ...
 
     def unscaling(self, optimizer: Optimizer) -> None: ...
@@ -212,6 +214,16 @@ def _watched_compile(compile_in_place: Callable[..., None]) -> Callable[..., Non
     return watched
 
 
+def _watched_loading(load: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(load)
+    def watched(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        outcome = load(module, state_dict, *args, **kwargs)
+        _tell_of_step("loaded", len(state_dict), outcome)
+        return outcome
+
+    return watched
+
+
 def _count_registration(*details: object) -> None:
     if not torch.compiler.is_compiling():
         audience.registrations += 1
@@ -246,6 +258,7 @@ def _install() -> None:
     audience.undo.append(lambda: modules._global_forward_hooks_with_kwargs.pop(after.id, None))
     _wrap(torch.autograd, "backward", _watched_backward)
     _wrap(nn.Module, "compile", _watched_compile)
+    _wrap(nn.Module, "load_state_dict", _watched_loading)
     _wrap(Optimizer, "__init__", _announced("optimizer_made", 0))
     for scaler in torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__():
         _wrap(scaler, "scale", _announced("scaling", 0))

@@ -1,4 +1,4 @@
-"""What the graph behind a loss tells: its form, its targets, and which operation outside the model broke it.
+"""What the graph behind a loss tells: its targets, and which operation outside the model broke it.
 
 The code between a model and its loss can't be run again, so its risky operations are noted at each step.
 This reads attributes that torch doesn't promise, and what has moved is only lost.
@@ -7,11 +7,10 @@ This reads attributes that torch doesn't promise, and what has moved is only los
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import islice
 from typing import Any, Literal, cast
 
 import torch
@@ -20,7 +19,7 @@ from tensorlib.recorder import places
 from tensorlib.recorder.copies import has_nan, is_finite, quietly, tensors_in
 from tensorlib.recorder.places import Culprit
 
-_NEAR = 48  # So many nodes from the loss are looked at in an ordinary step.
+NEAR = 48  # So many nodes from the loss are looked at in an ordinary step.
 _MOST_KEPT_VALUES = 2**20
 _MOST_LESSONS = 20
 _MODEL_OUTPUT = "tensorloupe: a model's output"
@@ -43,9 +42,17 @@ _WITNESSES = ("mul", "abs", "mse_loss", "smooth_l1_loss", "binary_cross_entropy_
 
 
 @lru_cache(maxsize=1024)
-def _operation(node_name: str) -> str:
+def _operation_named(node_name: str) -> str:
     words = re.sub(r"Backward[0-9]*$", "", node_name.rpartition("::")[2]).replace("2D", "")
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", words).lower()
+
+
+def operation_of(node: Any) -> str:
+    return _operation_named(node.name())
+
+
+def is_model_output(node: Any) -> bool:
+    return node is not None and _MODEL_OUTPUT in node.metadata
 
 
 def mark_as_model_output(output: Any) -> None:
@@ -54,18 +61,18 @@ def mark_as_model_output(output: Any) -> None:
             cast(dict[str, Any], tensor.grad_fn.metadata)[_MODEL_OUTPUT] = True
 
 
-def _nodes_behind(losses: Sequence[torch.Tensor], most: float, into_models: bool) -> list[Any]:
+def nodes_behind(losses: Sequence[torch.Tensor], most: float, into_models: bool) -> list[Any]:
     found: dict[Any, None] = {}
     waiting: deque[Any] = deque(loss.grad_fn for loss in losses)
     while waiting and len(found) < most:
         node = waiting.popleft()
-        if node is not None and node not in found and (into_models or _MODEL_OUTPUT not in node.metadata):
+        if node is not None and node not in found and (into_models or not is_model_output(node)):
             found[node] = None
             waiting.extend(earlier for earlier, _ in node.next_functions)
     return list(found)
 
 
-def _saved(node: Any, name: str) -> Any:
+def saved_by(node: Any, name: str) -> Any:
     """None also for what a checkpoint has put away, since getting that back would run its code."""
     try:
         if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
@@ -77,31 +84,15 @@ def _saved(node: Any, name: str) -> Any:
 
 
 def leaves_of(losses: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [node.variable for node in _nodes_behind(losses, math.inf, True) if hasattr(node, "variable")]
-
-
-def form_of(loss: torch.Tensor) -> list[str]:
-    """Chains of operations back from the loss, such as "nll_loss < log_softmax(dim=1) < softmax(dim=1) < addmm"."""
-
-    def chains(node: Any, room: int) -> Iterator[list[str]]:
-        name, dim = _operation(node.name()), getattr(node, "_saved_dim", None)
-        if "softmax" in name and isinstance(dim, int):
-            name += f"(dim={dim - 2**64 if dim >= 2**63 else dim})"
-        earlier = [one for one, _ in node.next_functions if one is not None and not hasattr(one, "variable")]
-        if not earlier or not room or name in ("addmm", "mm", "bmm", "convolution"):
-            yield [name]
-        else:
-            yield from ([name, *chain] for one in earlier for chain in chains(one, room - 1))
-
-    return [" < ".join(chain) for chain in islice(chains(loss.grad_fn, 9), 8)] if loss.grad_fn else []
+    return [node.variable for node in nodes_behind(losses, math.inf, True) if hasattr(node, "variable")]
 
 
 def target_of(losses: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    return _first_target(_nodes_behind(losses, _NEAR, into_models=True))
+    return _first_target(nodes_behind(losses, NEAR, into_models=True))
 
 
 def _first_target(nodes: Sequence[Any]) -> torch.Tensor | None:
-    targets = (_saved(node, "target") for node in nodes if "Loss" in node.name() or "Entropy" in node.name())
+    targets = (saved_by(node, "target") for node in nodes if "Loss" in node.name() or "Entropy" in node.name())
     return next((target for target in targets if target is not None), None)
 
 
@@ -141,6 +132,7 @@ class LossCode:
 
     suspects: list[_Suspect]
     target: torch.Tensor | None
+    sources: dict[int, str | None]  # The line of each operation, by its node's sequence number.
 
     def culprit(self, direction: Literal["forward", "backward"], files: Iterable[str]) -> Culprit | None:
         in_order = sorted(self.suspects, key=lambda suspect: suspect.order, reverse=direction == "backward")
@@ -184,20 +176,20 @@ class LossWatcher:
         """Just before backward, which frees what the nodes have saved."""
         was_learning = self._is_learning
         self.stop_learning()
-        nodes = _nodes_behind(losses, math.inf if is_broken else _NEAR, into_models=False)
-        form = tuple(node.name() for node in nodes[:_NEAR])
+        nodes = nodes_behind(losses, math.inf if is_broken else NEAR, into_models=False)
+        form = tuple(node.name() for node in nodes[:NEAR])
         if was_learning:
-            self._sources[form] = [self._source_of(node) for node in nodes[:_NEAR]]
+            self._sources[form] = [self._source_of(node) for node in nodes[:NEAR]]
             self._lessons += 1
         self._wants_lesson = form not in self._sources and self._lessons < _MOST_LESSONS
         sources, suspects = self._sources.get(form, []), []
         for at, node in enumerate(nodes):
-            operation = _operation(node.name())
+            operation = operation_of(node)
             if operation in _RISKY or operation in _WITNESSES:
                 names = (
                     ("total_weight",) if operation == "nll_loss" else ("self", "other", "result", "exponent", "target")
                 )
-                saved = {name: value for name in names if (value := _saved(node, name)) is not None}
+                saved = {name: value for name in names if (value := saved_by(node, name)) is not None}
                 if is_broken or all(one.numel() <= _MOST_KEPT_VALUES for _, one in tensors_in(saved, "")):
                     suspect = _Suspect(
                         operation, node._sequence_nr(), saved, sources[at] if at < len(sources) else None
@@ -205,7 +197,8 @@ class LossWatcher:
                     suspects.append(suspect)
                     if operation in _RISKY and operation != "nll_loss":
                         node.register_hook(suspect.keep_gradients)
-        return LossCode(suspects, _first_target(nodes))
+        lines = {node._sequence_nr(): source for node, source in zip(nodes, sources, strict=False)}
+        return LossCode(suspects, _first_target(nodes), lines)
 
     @staticmethod
     def _source_of(node: Any) -> str | None:

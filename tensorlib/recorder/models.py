@@ -43,6 +43,7 @@ class Model:
         self.name = ""  # Set where there are several models.
         self.members: dict[int, Member] = {}
         self.is_named = self.is_opaque = self.is_sharded = self.is_flat = False
+        self._first_parameter: weakref.ref[torch.Tensor] | None = None
         self.look()
 
     @property
@@ -62,7 +63,7 @@ class Model:
 
     def look(self) -> None:
         """Modules may be added, wrapped or compiled at any time."""
-        self._first_parameter: weakref.ref[torch.Tensor] | None = None
+        self._first_parameter = None
         named = list(self.root.named_modules()) if self.root is not None else []
         innermost = {clean_path(path): module for path, module in named}
         self.members = {

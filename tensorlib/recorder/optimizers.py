@@ -1,19 +1,14 @@
 """A session's optimizers: which take part in a step, and what is logged about each."""
 
 import weakref
-from collections.abc import Collection, Mapping
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from tensorlib.recorder import facts
 from tensorlib.recorder.devices import Post
-from tensorlib.recorder.model_state import owned_by
 from tensorlib.recorder.models import Models, parameters_of
-from tensorlib.recorder.norms import Norms
 from tensorlib.recorder.phase import Step
-from tensorlib.recording.journal import as_json
 from tensorlib.recording.writer import Writer
 
 
@@ -27,7 +22,6 @@ class Optimizers:
         self._expected: set[int] = set()  # Those that updated in the last step, and those made since.
         self._has_updated = self._never_updates = False
         self._with_gradient: weakref.ref[torch.Tensor] | None = None
-        self._logged: dict[str, Any] = {}
         self._last_rates: dict[int, int] = {}
         self.named_by_user: set[str] = set()
 
@@ -95,32 +89,13 @@ class Optimizers:
         self._never_updates = is_cleared and not self._has_updated
         return is_cleared
 
-    def changed(self, noted: Mapping[str, Any]) -> dict[str, Any]:
-        """Of facts that seldom change, those that have."""
-        fresh = {key: as_json(value) for key, value in noted.items() if self._logged.get(key) != as_json(value)}
-        self._logged |= fresh
-        return fresh
-
-    def log(
-        self, optimizer: Optimizer, step: int, norms: Norms | None, is_saved: bool, unscaled: Collection[int]
-    ) -> None:
+    def log(self, optimizer: Optimizer, step: int, is_saved: bool) -> None:
         if self._last_rates.get(id(optimizer)) == step:
             return
         self._last_rates[id(optimizer)] = step
         place = self._ours.index(id(optimizer)) if id(optimizer) in self._ours else 0
-        rates = {
-            name: rate
-            for name, rate in facts.learning_rates(optimizer, place).items()
-            if name not in self.named_by_user
-        }
-        noted: dict[str, Any] = {}
-        if is_saved:
-            suffix = f"_{place}" if place else ""
-            noted = self.changed({f"optimizer{suffix}": facts.of_optimizer(optimizer, owned_by(self._models))})
-            noted[f"updates{suffix}"] = facts.updates_of(optimizer)
-            own = parameters_of(optimizer)
-            is_scaled = norms is not None and not any(id(parameter) in unscaled for parameter in own)
-            if now := Norms.of(own, norms.scale if norms and is_scaled else None):
-                noted[f"gradient_norm_at_update{suffix}"] = float(now.total())
+        every = facts.learning_rates(optimizer, place)
+        rates = {name: rate for name, rate in every.items() if name not in self.named_by_user}
+        noted = {"updates": facts.updates_of(optimizer)} if is_saved and not place else {}
         self._post.send(rates, lambda numbers: self._writer.log(step, "train", numbers, noted))
         self._post.deliver()

@@ -29,12 +29,19 @@ class Phase:
     gradients: dict[int, Item] | None = None  # By the parameter's id, if they were copied right after backward.
     passed: dict[str, torch.Tensor] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
+    modes: dict[str, Any] = field(default_factory=dict)  # Facts that are logged whether or not the step is saved.
+    sampled: dict[str, torch.Tensor] = field(default_factory=dict)  # Likewise, but still on the device.
     fault: str = ""
     _bytes: int = 0
 
     @property
     def is_empty(self) -> bool:
         return not self.calls and not self.backwards
+
+    @property
+    def last_calls(self) -> list[Call]:
+        """Those that the last backward followed, without the losses and metrics that a model may hold."""
+        return [call for call in self.calls[self.last_group :] if call.module._modules or call.module._parameters]
 
     def begin_group(self) -> None:
         """With accumulation, a save shows the last batch."""

@@ -14,18 +14,20 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.loss import _Loss
 from torch.optim import Optimizer
 
 from tensorlib.core.meaning import Role
 from tensorlib.recorder import alarms, devices, facts, hooks, loss_graph, side_pass
 from tensorlib.recorder.alarms import Alarms
+from tensorlib.recorder.audit import Auditor
 from tensorlib.recorder.calls import Call, CallWatcher, detached
 from tensorlib.recorder.collecting import Collector
-from tensorlib.recorder.copies import has_nan, is_finite, local
+from tensorlib.recorder.copies import has_nan, is_finite, local, quietly, tensors_in
 from tensorlib.recorder.devices import Number, Numbers, Post
 from tensorlib.recorder.evaluation import EvaluationLooks, Evaluations, numbers_among
 from tensorlib.recorder.hooks import Arguments
-from tensorlib.recorder.loss_graph import LossWatcher
+from tensorlib.recorder.loss_graph import LossCode, LossWatcher
 from tensorlib.recorder.models import Models, parameters_of
 from tensorlib.recorder.norms import Norms
 from tensorlib.recorder.numbering import Numbering
@@ -38,9 +40,11 @@ from tensorlib.recording.items import Item
 from tensorlib.recording.ranks import ranks_in_environment
 from tensorlib.recording.writer import Writer
 
-_NORM, _FINGERPRINT = "\0norm", "\0fingerprint"  # No number that the user passes has such a name.
-_FINGERPRINTED = 100  # So many first steps show whether the loader moves on.
+_NORM, _FACT = "\0norm", "\0fact:"  # No number that the user passes has such a name.
+# The first steps, and then a few in a row now and then, show whether the loader moves on and shuffles.
+_FIRST_SAMPLED, _SAMPLED_IN_A_ROW, _SAMPLED_EVERY = 100, 3, 32
 _MOST_ACCUMULATED = 1024
+_MOST_THROWN_AWAY = 32  # So many backward passes may go into finding an adversarial batch.
 _MOST_UNJUDGED = 32  # With more numbers than this on their way, a step's batches are let go rather than waited for.
 
 _open_sessions: weakref.WeakValueDictionary[tuple[str, int], Session] = weakref.WeakValueDictionary()
@@ -82,21 +86,22 @@ class Session:
         self._post = Post()
         self.evaluations = Evaluations(self._keeping, self._post)
         self.calls, self._loss_watcher = CallWatcher(self), LossWatcher()
-        self._looks = EvaluationLooks(self.models, self._keeping, saves_tensors=automatic)
+        self._looks = EvaluationLooks(self._keeping)
+        self._auditor = Auditor(self.models, self.writer, options.every)
         self._optimizers = Optimizers(self.models, self.writer, self._post)
         self.finds_evaluation_loss = automatic
-        self.is_closed = False
+        self.is_closed = self._model_returns_loss = False
         self._phase, self._ending = Phase(), cast(Phase | None, None)
         self._step: Step | None = None
         self._alarms: dict[object, Alarms] = {}
         self._norms: Norms | None = None
         self._scaler: Any = None
         self._unscaled: set[int] = set()
-        self._usual_backwards, self._steps_seen = 1, 0
+        self._usual_backwards, self._steps_seen, self._passes_thrown_away = 1, 0, 0
         self._last_saved: int | None = None
         self._process = os.getpid()
         if options.optimizer is not None:
-            self._optimizers.made(options.optimizer)
+            self.optimizer_made(options.optimizer)
         hooks.attach(self)
 
     def is_due(self, number: int) -> bool:
@@ -112,10 +117,11 @@ class Session:
     def call_begins(self, call: Call) -> Tap | None:
         self._loss_watcher.stop_learning()
         if not call.has_gradients:
-            return self._looks.begin(call, self._last_saved)
+            return self._looks.begin(call, self._last_saved) if self.automatic else None
         self.numbering.look_at(self.models)
         self.evaluations.finish()
         self._end_step_without_update()
+        self._auditor.finish()
         phase = self._phase
         if phase.is_after_backward:
             phase.begin_group()
@@ -127,16 +133,37 @@ class Session:
 
     def call_ended(self, call: Call, args: Arguments, kwargs: dict[str, Any], output: Any) -> None:
         if not call.has_gradients:
-            self._looks.end(call, args, kwargs, self.numbering.last)
-            if isinstance(output, Mapping) and isinstance(output.get("loss"), torch.Tensor):
-                self.loss_module_ran(output["loss"])
+            self._evaluation_ended(call, args, kwargs, output)
             return
         # By the time that this batch is judged, the loader may have used its memory again.
         call.keep(args, kwargs, output, copy=devices.is_deferred(call.device) or self._usual_backwards > 1)
         self._phase.add(call)
+        if not call.training and self._auditor.passes.was_training and self.numbering.last is not None:
+            self._auditor.passes.evaluated(call, self.numbering.last)  # Not everyone turns gradients off to evaluate.
         if call.module._modules or not call.path:
             loss_graph.mark_as_model_output(output)
         self._loss_watcher.outside_models()
+
+    def _evaluation_ended(self, call: Call, args: Arguments, kwargs: dict[str, Any], output: Any) -> None:
+        if isinstance(call.module, _Loss):
+            self.loss_module_ran(output)
+            return
+        call.keep(args, kwargs, None, copy=False)
+        if call.training and self._is_audited(call.device):
+            self._auditor.passes.keep(call)
+        if self.numbering.last is None:
+            return
+        self._looks.end(self.numbering.last)
+        self._auditor.passes.evaluated(call, self.numbering.last)
+        if isinstance(output, Mapping) and isinstance(output.get("loss"), torch.Tensor):
+            self.loss_module_ran(output["loss"])
+        elif (
+            self._model_returns_loss and len(scalars := [one for _, one in tensors_in(output, "") if not one.ndim]) == 1
+        ):
+            self.loss_module_ran(scalars[0])
+
+    def _is_audited(self, device: torch.device) -> bool:
+        return self._auditor.is_due(self._may_be_due, devices.is_deferred(device))
 
     def loss_module_ran(self, loss: torch.Tensor) -> None:
         last = self.numbering.last
@@ -154,6 +181,12 @@ class Session:
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self._optimizers.made(optimizer)
+        self._auditor.know(optimizer)
+
+    def loaded(self, given: int, outcome: Any) -> None:
+        with self.writer.guarded("Watching weights being loaded"):
+            if found := facts.of_loading(given, outcome.missing_keys, outcome.unexpected_keys):
+                self._auditor.unloaded = [found]
 
     def before_backward(self, losses: Sequence[torch.Tensor], weights: Sequence[torch.Tensor | None]) -> None:
         with self.writer.guarded("Watching a backward pass"):
@@ -171,10 +204,26 @@ class Session:
             phase.loss_code_is_broken = is_broken
             if self._may_be_due:
                 phase.target = loss_graph.target_of(losses)
-                phase.facts["loss_form"] = [chain for loss in losses for chain in loss_graph.form_of(loss)]
-                if not phase.backwards:
-                    left_over = Norms.of(self.models.parameters())
-                    phase.facts["gradients_were_cleared"] = left_over is None or bool(left_over.total() == 0)
+            if losses:
+                self._look_closer(phase, losses, code)
+
+    def _look_closer(self, phase: Phase, losses: Sequence[torch.Tensor], code: LossCode) -> None:
+        calls, is_audited = phase.last_calls, self._is_audited(losses[0].device)
+        if not self._optimizers.are_several:  # Rivals put each other in eval mode on purpose.
+            phase.modes |= self._auditor.passes.trained(calls, is_audited)
+        self._auditor.before_backward(losses, calls, code.sources, is_audited)
+        if is_audited:
+            near = loss_graph.nodes_behind(losses, 3, into_models=True)
+            self._model_returns_loss = any(not one.ndim for call in calls for one in call.outputs) and any(
+                map(loss_graph.is_model_output, near)
+            )
+        if self._is_sampled and calls and not phase.backwards:
+            with self.writer.guarded("Looking at a batch"), quietly():
+                phase.sampled = facts.of_batch(calls, losses)
+
+    @property
+    def _is_sampled(self) -> bool:
+        return self._steps_seen < _FIRST_SAMPLED or self._steps_seen % _SAMPLED_EVERY < _SAMPLED_IN_A_ROW
 
     def _add_loss(self, phase: Phase, losses: Sequence[torch.Tensor], weights: Sequence[torch.Tensor | None]) -> None:
         scaler, self._scaler = self._scaler or self.options.scaler, None
@@ -194,6 +243,7 @@ class Session:
             phase = self._phase
             phase.backwards, phase.is_after_backward, phase.gradients = phase.backwards + 1, True, None
             self._norms = Norms.of(self.models.parameters(), phase.scale)
+            self._auditor.after_backward(self._norms)
             if not self.automatic:
                 return
             self._optimizers.remember_gradient()
@@ -210,14 +260,26 @@ class Session:
         return any(alarms.would_be(loss, norm, phase.scale is not None) for alarms in self._alarms.values())
 
     def _end_step_without_update(self) -> None:
-        """Gradients that are cleared without an update were a step's all the same."""
-        if self.automatic and self._phase.backwards and self._optimizers.were_gradients_cleared():
-            self._phase.facts["was_updated"] = False
+        """Gradients that are cleared without an update were a step's, unless they only prepared its batch."""
+        phase = self._phase
+        if not (self.automatic and phase.backwards and self._optimizers.were_gradients_cleared()):
+            return
+        self._auditor.cleared()
+        self._passes_thrown_away += 1
+        if (
+            self._optimizers.will_update
+            and self._passes_thrown_away < _MOST_THROWN_AWAY
+            and not self._looks_faulty(phase)
+        ):
+            self._phase = Phase(modes=phase.modes)
+        else:
             self.end_step()
 
     def updating(self, optimizer: Optimizer) -> None:
         with self.writer.guarded("Watching an update"):
-            if not self._optimizers.is_ours(optimizer, adopt=self.automatic):
+            is_ours = self._optimizers.is_ours(optimizer, adopt=self.automatic)
+            self._auditor.updating(optimizer, self._norms, self._unscaled)
+            if not is_ours:
                 return
             if not self.automatic:
                 number = self.numbering.last if self._phase.is_empty else self.numbering.next
@@ -229,7 +291,7 @@ class Session:
                 return
             if self._step and id(optimizer) in self._step.optimizers:
                 self._close_step()
-            step = self._end_phase(optimizer)
+            step, self._passes_thrown_away = self._end_phase(optimizer), 0
             step.optimizers.add(id(optimizer))
             self._log_update(optimizer, step.number)
             if self._optimizers.is_round_complete(step):
@@ -237,7 +299,7 @@ class Session:
 
     def _log_update(self, optimizer: Optimizer, number: int) -> None:
         is_saved = number == self._last_saved or self.is_due(number)
-        self._optimizers.log(optimizer, number, self._norms if is_saved else None, is_saved, self._unscaled)
+        self._optimizers.log(optimizer, number, is_saved)
 
     # Ending a step.
 
@@ -247,8 +309,9 @@ class Session:
             self._phase.passed = dict(passed or {})
             self._optimizers.named_by_user |= self._phase.passed.keys()
             self._end_phase(None, number)
-            if self.options.optimizer is not None and not self.automatic:
-                self.updating(self.options.optimizer)
+            given, last = self.options.optimizer, self.numbering.last
+            if given is not None and last is not None and not self.automatic and self._optimizers.is_ours(given, False):
+                self._log_update(given, last)
             self._close_step()
 
     def _end_phase(self, optimizer: Optimizer | None, number: int | None = None) -> Step:
@@ -265,6 +328,8 @@ class Session:
         if not phase.backwards and not step.optimizers:  # Gradients may have been set by hand.
             self._norms = Norms.of(self.models.parameters())
         own = optimizer if self._optimizers.are_several else None
+        step.facts |= phase.modes
+        self._auditor.phase_ended(phase.last_calls)
         self._ending = phase
         try:
             self._post.send(self._numbers(phase, own), partial(self._judge, step, phase, own))
@@ -285,14 +350,7 @@ class Session:
             numbers[_NORM] = self._norms.total(optimizer)
         if phase.scale is not None:
             numbers["loss_scale"] = phase.scale
-        if (
-            self._steps_seen <= _FINGERPRINTED
-            and phase.calls
-            and (inputs := phase.calls[-1].inputs)
-            and inputs[0].layout is torch.strided
-        ):
-            with self.writer.guarded("Taking a batch's fingerprint"):
-                numbers[_FINGERPRINT] = facts.fingerprint(inputs[0])
+        numbers |= {_FACT + name: value for name, value in phase.sampled.items()}
         if "loss" in phase.passed:
             loss = local(phase.passed["loss"])
             numbers["loss"] = loss if loss.numel() == 1 else loss.float().mean()
@@ -306,8 +364,8 @@ class Session:
 
     def _judge(self, step: Step, phase: Phase, optimizer: Optimizer | None, numbers: Numbers) -> None:
         loss, norm = numbers.pop("loss", None), numbers.pop(_NORM, None)
-        if _FINGERPRINT in numbers:
-            step.facts.setdefault("input_fingerprint", numbers.pop(_FINGERPRINT))
+        for name in [name for name in numbers if name.startswith(_FACT)]:
+            step.facts.setdefault(name.removeprefix(_FACT), numbers.pop(name))
         norm_name = "gradient_norm_of_shards" if any(model.is_sharded for model in self.models.all) else "gradient_norm"
         if loss is not None:
             step.values["loss"] = step.values.get("loss", 0.0) + loss
@@ -339,7 +397,10 @@ class Session:
             step.items["loss"] = Item("loss", np.array(step.values["loss"], np.float32), Role.LOSS)
         step.fault = step.fault or phase.fault
         step.facts |= phase.facts | ({"fault": step.fault} if step.fault else {})
-        step.facts |= self._optimizers.changed({"modes": facts.modes_of(self.models)})
+        if logits := {
+            item.name: item.about["largest_logit"] for item in step.items.values() if "largest_logit" in item.about
+        }:
+            step.facts["largest_logits"] = logits
         self._last_saved = step.number
 
     def _close_step(self) -> None:
@@ -347,6 +408,7 @@ class Session:
         if step is None:
             return
         self._optimizers.end_round(step)
+        self._auditor.step_ended(step.number)
         self._post.send({}, lambda _: self.writer.log(step.number, "train", step.values, step.facts))
         self._post.deliver()
         if step.items:
@@ -364,6 +426,7 @@ class Session:
             self._close_step()
             self.evaluations.finish()
             self._post.deliver(wait=True)
+            self._auditor.close()
         if self.numbering.last is not None:
             self.writer.write_settings({"last_step": self.numbering.last})
         self.writer.close()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import random
 import sys
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
@@ -20,6 +22,7 @@ from tensorlib.recorder.hooks import ModuleListener
 from tensorlib.recorder.models import Model
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class NeedsOtherRanks(Exception):
@@ -70,11 +73,15 @@ def _lent(
     """A backward pass still to come checks that the module's tensors are untouched, so the pass gets others."""
     attributes, was_training = dict(vars(module)), module.training
     parameters, buffers = dict(module._parameters.items()), dict(module._buffers.items())
-    generators = [(value, value.get_state()) for value in attributes.values() if isinstance(value, torch.Generator)]
+    generators = [(one, one.bit_generator.state) for one in attributes.values() if isinstance(one, np.random.Generator)]
     for value in (*parameters.values(), *attributes.values()):
         if isinstance(value, torch.Tensor):
             guard.protect(value)
     try:
+        # A forward may append to a list of its own, of losses or of log-probabilities.
+        for key, value in attributes.items():
+            if type(value) in (list, dict, set, deque, defaultdict, Counter) and key not in _OF_EVERY_MODULE:
+                vars(module)[key] = copy.copy(value)
         for key, parameter in parameters.items():
             if type(parameter) is nn.Parameter:
                 if id(parameter) not in aliases:
@@ -95,7 +102,7 @@ def _lent(
         for key, buffer in buffers.items():
             module._buffers[key] = buffer
         for generator, state in generators:
-            generator.set_state(state)
+            generator.bit_generator.state = state
 
 
 class _Guard(TorchDispatchMode):
@@ -107,6 +114,7 @@ class _Guard(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._protected: dict[int | None, list[torch.Tensor]] = {}
         self._originals: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
 
     def protect(self, tensor: torch.Tensor) -> None:
         if address := storage_of(tensor):
@@ -115,10 +123,14 @@ class _Guard(TorchDispatchMode):
     def restore(self) -> None:
         for tensor, original in self._originals:
             tensor.copy_(original)
+        for generator, state in reversed(self._generators):
+            generator.set_state(state)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in _COLLECTIVES:
             raise NeedsOtherRanks
+        if (generator := (kwargs or {}).get("generator")) is not None:
+            self._generators.append((generator, generator.get_state()))
         schema = getattr(func, "_schema", None)
         if schema is not None and schema.is_mutable:
             given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | (kwargs or {})

@@ -72,9 +72,7 @@ class Tap:
     def end(self, args: Arguments, kwargs: Mapping[str, Any], output: Any, is_root: bool) -> None:
         self.stop()
         if not self._inputs:
-            numbered = {str(at): value for at, value in enumerate(args)}
-            given = args[0] if len(args) == 1 and not kwargs else {**numbered, **kwargs}
-            for name, value in tensors_in(given, "input"):
+            for name, value in named_inputs(args, kwargs):
                 self._keep(self._inputs, name, value, _role_of_input(name, value), early=self._early.get(id(value)))
         self._early.clear()
         outputs = list(tensors_in(output, "output"))
@@ -221,6 +219,11 @@ class Tap:
         self._copies[id(value), is_cut] = weakref.ref(value), version, array
         self._held += array.nbytes
         return array
+
+
+def named_inputs(args: Arguments, kwargs: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    numbered = {str(at): value for at, value in enumerate(args)}
+    return tensors_in(args[0] if len(args) == 1 and not kwargs else {**numbered, **kwargs}, "input")
 
 
 def _role_of_input(name: str, value: torch.Tensor) -> Role:

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from tensorlib.core.data import Data, Progress, no_progress
 from tensorlib.core.entry import Skipped
-from tensorlib.core.errors import TensorlibError
+from tensorlib.core.errors import DamagedError, TensorlibError
 from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor
 from tensorlib.reduce import disk_cache, distribution, summaries
@@ -108,7 +108,11 @@ def for_each(
         except TensorlibError as error:
             file = tensor.files[0].name
             is_placed = file in str(error) or tensor.name in str(error).split()
-            return Skipped(f"{file}/{tensor.name}", str(error) if is_placed else f"{file}, {tensor.name}: {error}")
+            return Skipped(
+                f"{file}/{tensor.name}",
+                str(error) if is_placed else f"{file}, {tensor.name}: {error}",
+                is_damaged=isinstance(error, DamagedError),
+            )
 
     worth_threads = any(t.has_values and (t.data.size > SMALL or t.files[0].slow) for t in tensors[:1000])
     return parallel(attempt, tensors, progress, THREADS if worth_threads else 1)

@@ -72,3 +72,20 @@ def function_that_made(activation: Tensor) -> str | None:
     if named := re.search(r"relu|tanh|sigmoid", described):
         return named[0]
     return "other" if activation.entry.module or _OTHER_FUNCTION.search(described) else None
+
+
+def is_a_side_output(parameter: str) -> bool:
+    """Pretrained models come with heads that a task may have no use for."""
+    return re.search(r"pooler|aux", parameter.lower()) is not None
+
+
+def other_lora_factor(name: str) -> str:
+    """The name itself, unless it is that of a LoRA factor."""
+    swapped = {"A": "B", "B": "A", "a": "b", "b": "a", "down": "up", "up": "down"}
+    return re.sub(r"(?<=lora[_.])(A|B|a|b|down|up)(?![a-z])", lambda found: swapped[found[0]], name)
+
+
+def expert_of(name: str) -> tuple[str, int] | None:
+    """The name of its layer of experts, and its number among them."""
+    found = re.match(r"(.*?experts?(?:\.\w*?)??)[._]?([0-9]+)[./]", name)
+    return (found[1].rstrip("."), int(found[2])) if found else None

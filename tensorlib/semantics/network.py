@@ -91,6 +91,10 @@ class Network:
         return later and (self.order_known or as_defined)
 
     @cached_property
+    def positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.layers)}
+
+    @cached_property
     def _places(self) -> dict[str, int]:
         return {name: place for place, name in enumerate(self.headers)}
 

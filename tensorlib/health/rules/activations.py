@@ -1,4 +1,4 @@
-"""Rules about inputs and what the layers make of them."""
+"""Rules about what the layers give out."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,11 +10,11 @@ from tensorlib.core.data import Array, is_integer
 from tensorlib.core.meaning import Role
 from tensorlib.core.selection import Threshold
 from tensorlib.core.tensor import Tensor
-from tensorlib.core.text import number
 from tensorlib.health import proofs
-from tensorlib.health.evidence import Evidence, Series, lasting
+from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
-from tensorlib.health.rule import BLOWN_UP, STARVED, PassedOver, RuleKind, found, rule, since
+from tensorlib.health.readings import Series, lasting
+from tensorlib.health.rule import STARVED, PassedOver, RuleKind, found, rule, since, together
 from tensorlib.reduce import reductions
 from tensorlib.semantics import names
 from tensorlib.semantics.axes import channel_axis
@@ -23,8 +23,6 @@ ACTIVE_SHARE = Threshold("active_share", 0.01)
 DEAD_UNITS_SHARE = Threshold("dead_units_share", 0.5)
 SATURATION_MARGIN = Threshold("saturation_margin", 0.01)
 SATURATED_SHARE = Threshold("saturated_share", 0.5)
-INPUT_SCALE_HIGH = Threshold("input_scale_high", 20)
-INPUT_SCALE_LOW = Threshold("input_scale_low", 1e-3)
 
 # In a few samples a healthy unit can be silent by chance, so steps are pooled to reach this many values of each.
 _ENOUGH_VALUES, _LEAST_VALUES = 32, 12
@@ -55,12 +53,14 @@ def _outputs_of(evidence: Evidence, *functions: str) -> list[Series]:
 @rule(
     "dead-units",
     RuleKind.MECHANISM,
-    priority=60,
-    advice="A large update or a very negative bias has pushed them below zero for good. "
-    "Lower the learning rate, add warm-up or normalisation, or use a leaky activation.",
+    "most units of a layer are dead",
+    priority=160,
+    advice="Their inputs are below zero for good. Look at the layer's bias and at the size of its inputs; "
+    "normalisation or a leaky activation keeps them alive.",
     proof=proofs.by_silent_channels,
     thresholds=(DEAD_UNITS_SHARE, ACTIVE_SHARE),
     explains=("dead-units", *STARVED),
+    is_local=True,
 )
 def dead_units(evidence: Evidence) -> Iterator[Finding | PassedOver]:
     limits = evidence.limits
@@ -82,7 +82,7 @@ def dead_units(evidence: Evidence) -> Iterator[Finding | PassedOver]:
                 f"{limits[ACTIVE_SHARE]:.0%} "
                 f"of samples and positions{since(first)} (limit {limits[DEAD_UNITS_SHARE]:.0%} of channels)."
             )
-            yield found("warning", first, message, np.flatnonzero(dead).tolist())
+            yield found("warning", first, message, np.flatnonzero(dead).tolist(), evidence={"dead_share": dead.mean()})
 
 
 def _silent(tensors: Series, active_share: float) -> Array:
@@ -94,11 +94,13 @@ def _silent(tensors: Series, active_share: float) -> Array:
 @rule(
     "saturated",
     RuleKind.MECHANISM,
-    priority=50,
+    "a layer is saturated",
+    priority=150,
     advice="Its inputs are too large, so little gradient passes. Initialise smaller, or normalise before it.",
     proof=proofs.by("histogram"),
     thresholds=(SATURATED_SHARE, SATURATION_MARGIN),
     explains=("saturated", *STARVED),
+    is_local=True,
 )
 def saturated(evidence: Evidence) -> Iterator[Finding]:
     limits = evidence.limits
@@ -118,7 +120,7 @@ def saturated(evidence: Evidence) -> Iterator[Finding]:
                 f"{share(series[-1]):.0%} of {series[-1].label} is within {limits[SATURATION_MARGIN]:.0%} of its bounds"
                 f"{since(stretch[0])} (limit {limits[SATURATED_SHARE]:.0%})."
             )
-            yield found("warning", stretch[0], message)
+            yield found("warning", stretch[0], message, evidence={"saturated_share": share(series[-1])})
 
 
 def _exceeds(measure: Callable[[Tensor], float], limit: float, tensor: Tensor) -> bool:
@@ -131,42 +133,26 @@ def _share_outside(span: tuple[float, float], tensor: Tensor) -> float:
 
 
 @rule(
-    "input-scale",
-    RuleKind.CAUSE,
-    priority=10,
-    advice="Layers are initialised for inputs near unit scale. Normalise them, as by dividing pixels by 255.",
-    proof=proofs.by("histogram"),
-    thresholds=(INPUT_SCALE_HIGH, INPUT_SCALE_LOW),
-    explains=("input-scale", *BLOWN_UP),
-)
-def input_scale(evidence: Evidence) -> Iterator[Finding]:
-    limits = evidence.limits
-    floats = [series for series in evidence.series(Role.INPUT) if not is_integer(series[0].dtype)]
-    for series in evidence.needs(floats, "floating-point inputs"):
-        for tensor in series:
-            summary = evidence[tensor]
-            size = math.hypot(summary.mean or 0, summary.std or 0)
-            if size > limits[INPUT_SCALE_HIGH] or 0 < size < limits[INPUT_SCALE_LOW]:
-                message = (
-                    f"{tensor.label} runs from {number(summary.min)} to {number(summary.max)}. Its root mean square is "
-                    f"{number(size, 3)}, "
-                    f"outside {number(limits[INPUT_SCALE_LOW])} to {number(limits[INPUT_SCALE_HIGH])}."
-                )
-                yield found("warning", tensor, message)
-                break
-
-
-@rule(
     "all-zero",
     RuleKind.MECHANISM,
-    priority=70,
+    "a layer passes nothing on",
+    priority=170,
     advice="Nothing passes here. Look for a mask or a factor of zero, dead units, or a layer that starts at zero.",
     proof=proofs.by("over-steps"),
     explains=STARVED,
+    is_local=True,
 )
 def all_zero(evidence: Evidence) -> Iterator[Finding]:
-    candidates = evidence.series(Role.ACTIVATION) + evidence.weight_gradients
-    for series in evidence.needs(candidates, "activations or gradients"):
-        stretch = lasting(series, lambda t: evidence[t].max_abs == 0 or evidence[t].norm == 0)
-        if len(stretch) >= min(len(series), 2):
-            yield found("warning", stretch[0], f"{stretch[0].label} is zero throughout{since(stretch[0])}.")
+    outputs = [series for series in evidence.series(Role.ACTIVATION) if evidence[series[0]].count]
+    evidence.needs(outputs + evidence.weight_gradients, "activations or gradients")
+    for noun, candidates in (("output", outputs), ("gradient", evidence.weight_gradients)):
+        findings = []
+        for series in candidates:
+            stretch = lasting(series, lambda t: evidence[t].max_abs == 0 or evidence[t].norm == 0)
+            if len(stretch) >= min(len(series), 2):
+                # Behind a layer that starts at zero, there is nothing at first by design.
+                severity = "note" if len(series) == 1 and stretch[0].step == 0 else "warning"
+                findings.append(
+                    found(severity, stretch[0], f"{stretch[0].label} is zero throughout{since(stretch[0])}.")
+                )
+        yield from together(findings, noun)

@@ -10,9 +10,10 @@ from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import number
 from tensorlib.health import proofs
-from tensorlib.health.evidence import Evidence, lasting
+from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
-from tensorlib.health.rule import BLOWN_UP, STARVED, RuleKind, found, rule, since
+from tensorlib.health.readings import lasting
+from tensorlib.health.rule import BLOWN_UP, STARVED, RuleKind, found, rule, since, together
 
 VANISHING_GRADIENT = Threshold("vanishing_gradient", 1e-7)
 VANISHING_RATIO = Threshold("vanishing_ratio", 1e-4)
@@ -32,7 +33,7 @@ def _is_measured(summary: Summary) -> bool:
 
 
 def _has_converged(evidence: Evidence) -> bool:
-    curve = evidence.loss()
+    curve = evidence.loss
     if curve is None or len(curve.values) < 3:
         return False
     _, middle, end = (float(np.median(part)) for part in np.array_split(curve.values, 3))
@@ -43,12 +44,14 @@ def _has_converged(evidence: Evidence) -> bool:
 @rule(
     "vanishing-gradient",
     RuleKind.MECHANISM,
-    priority=80,
+    "gradients vanish",
+    priority=180,
     advice="The layer hardly learns. Look for saturating activations or small weights after it; "
     "add normalisation or residual connections.",
     proof=proofs.by("over-steps", magnitudes=True),
     thresholds=(VANISHING_GRADIENT, VANISHING_RATIO),
     explains=STARVED,
+    is_local=True,
 )
 def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
     limits = evidence.limits
@@ -64,6 +67,7 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
     def limit(tensor: Tensor) -> float:
         return max(limits[VANISHING_GRADIENT], limits[VANISHING_RATIO] * largest[tensor.step])
 
+    findings = []
     for series in gradients:
         stretch = lasting(series, lambda tensor: 0 < _typical(evidence[tensor]) < limit(tensor))
         if len(stretch) >= min(len(series), 3):
@@ -72,14 +76,16 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
                 f"{last.label} stays tiny{since(stretch[0])}: its typical size is "
                 f"{number(_typical(evidence[last]), 2)}, below {number(limit(last), 2)}."
             )
-            yield found("warning", stretch[0], message)
+            findings.append(found("warning", stretch[0], message, evidence={"typical_size": _typical(evidence[last])}))
+    yield from together(findings, "gradient")
 
 
 @rule(
     "exploding-gradient",
     RuleKind.MECHANISM,
-    priority=30,
-    advice="Lower the learning rate, clip the gradients, and look for an unbounded term in the loss.",
+    "gradients explode",
+    priority=130,
+    advice="Clip the gradients, and look for an unbounded term in the loss.",
     proof=proofs.by("over-steps", magnitudes=True),
     thresholds=(EXPLODING_GROWTH,),
     explains=("non-finite", *BLOWN_UP),
@@ -91,6 +97,7 @@ def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
     gradients = evidence.needs(measured, "the gradients of weights", 2)
     # The first two, since a layer behind one that starts at zero has no gradient at first.
     early = [next((norm for t in series[:2] if (norm := evidence[t].norm)), 0.0) for series in gradients]
+    findings = []
     for series, level in zip(gradients, early, strict=True):
         # A gradient that only catches up with the other layers' is waking, not exploding.
         limit = max(evidence.limits[EXPLODING_GROWTH] * level, 10 * max(early))
@@ -100,4 +107,5 @@ def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
                 f"The norm of {first.label} grows from {number(level, 2)} to {number(norm, 2)} by step {first.step:,}: "
                 f"{number(norm / level, 2)} times (limit {number(evidence.limits[EXPLODING_GROWTH])})."
             )
-            yield found("warning", first, message)
+            findings.append(found("warning", first, message, evidence={"first_norm": level, "norm": norm}))
+    yield from together(findings, "gradient")

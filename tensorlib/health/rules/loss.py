@@ -1,4 +1,4 @@
-"""Rules about the course of the loss. One batch's loss is noisy, so they go by medians."""
+"""Rules about the course of the loss."""
 
 from collections.abc import Iterator
 
@@ -7,91 +7,118 @@ import numpy as np
 from tensorlib.core.selection import Threshold
 from tensorlib.core.text import number
 from tensorlib.health import proofs
-from tensorlib.health.evidence import Curve, Evidence, LacksData
+from tensorlib.health.course import DIVERGED_GROWTH, LEAST_STEPS, STALLED_FALL, Course
+from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
-from tensorlib.health.rule import BLOWN_UP, RuleKind, found, rule
+from tensorlib.health.readings import LacksData
+from tensorlib.health.rule import BLOWN_UP, RuleKind, rule
 
-DIVERGED_GROWTH = Threshold("diverged_growth", 10)
-STALLED_FALL = Threshold("stalled_fall", 0.05)
 OVERFIT_RISE = Threshold("overfit_rise", 0.2)
 
 
-def _curve(evidence: Evidence, steps: int, evaluation: bool = False) -> Curve:
-    curve = evidence.loss(evaluation)
-    if curve is None or len(curve.values) < steps:
-        raise LacksData(f"{'an evaluation' if evaluation else 'a training'} loss at {steps} steps or more")
-    return curve
+def _course(course: Course | None, steps: int, what: str = "a training") -> Course:
+    if course is None or len(course.values) < steps:
+        raise LacksData(f"{what} loss at {steps} steps or more")
+    return course
+
+
+def _about(course: Course, severity: str, step: int, message: str, **numbers: float | None) -> Finding:
+    known = {name: value for name, value in (numbers | {"chance": course.chance}).items() if value is not None}
+    return Finding(
+        "", severity, course.name, int(step), [], message, mode=course.mode, worker=course.worker, evidence=known
+    )
 
 
 @rule(
     "loss-diverged",
     RuleKind.OUTCOME,
-    priority=20,
-    advice="The learning rate is probably too high. Lower it, or add warm-up and gradient clipping.",
-    proof=proofs.by("over-steps"),
+    "the loss blows up",
+    priority=120,
+    advice="Look at the batch, the learning rate and the gradient norm just before that step.",
+    proof=proofs.by_curve("loss"),
     thresholds=(DIVERGED_GROWTH,),
     explains=("non-finite", *BLOWN_UP),
 )
 def loss_diverged(evidence: Evidence) -> Iterator[Finding]:
-    curve = _curve(evidence, 2)
-    first, growth = float(curve.values[0]), evidence.limits[DIVERGED_GROWTH]
-    high = np.flatnonzero(curve.values >= growth * first)
-    if first > 0 and high.size:
-        tensor, back = curve.tensors[high[0]], bool(np.any(curve.values[high[0] :] <= 2 * first))
+    loss = _course(evidence.loss, 2)
+    if (rise := loss.divergence) is not None:
+        step, value = loss.steps[rise.at], float(loss.values[rise.at])
+        ending = "comes back later" if rise.comes_back else "never comes back"
         message = (
-            f"{tensor.label} climbs from {number(first, 3)} to {number(float(curve.values[high[0]]), 3)} at step "
-            f"{tensor.step:,} (limit {number(growth)} times), and {'comes back later' if back else 'never comes back'}."
+            f"{loss.name} climbs from {number(rise.level, 3)} to {number(value, 3)} at step {step:,}, and {ending}."
         )
-        yield found("warning" if back else "error", tensor, message)
+        yield _about(loss, "warning" if rise.comes_back else "error", step, message, before=rise.level, loss=value)
 
 
 @rule(
     "loss-stalled",
     RuleKind.OUTCOME,
-    priority=120,
-    advice="Check that labels match inputs, that the optimizer steps, and that the learning rate isn't tiny.",
-    proof=proofs.by("over-steps"),
+    "the loss doesn't fall",
+    priority=220,
+    advice="Unless the model was trained already, try whether it can learn a single batch by heart.",
+    proof=proofs.by_curve("loss"),
     thresholds=(STALLED_FALL,),
 )
 def loss_stalled(evidence: Evidence) -> Iterator[Finding]:
-    curve = _curve(evidence, 5)
-    early, _, late = (float(np.median(part)) for part in np.array_split(curve.values, 3))
-    start, least_fall = max(early, float(curve.values[0])), evidence.limits[STALLED_FALL]
-    # The first value alone is noisy, so a fall from it has to be clear of the noise.
-    noise = 2 * float(np.median(np.abs(np.diff(curve.values[1:]))))
-    if early - late <= least_fall * abs(early) and start - late <= max(least_fall * abs(start), noise):
-        last = curve.tensors[-1]
+    loss = _course(evidence.loss, 5)
+    has_converged = (loss.progress or 0) > 0.5
+    if evidence.has_stalled or (loss.is_flat and not has_converged and not loss.chases and loss.divergence is None):
+        level = f", and chance is {number(loss.chance, 3)}" if loss.chance else ""
         message = (
-            f"{last.label} doesn't fall: "
-            f"about {number(early, 3)} at first and {number(late, 3)} by step {last.step:,}, "
-            f"where a fall of {least_fall:.0%} is the least expected."
+            f"{loss.name} goes from about {number(float(loss.smooth[0]), 3)} to {number(loss.late, 3)} by step "
+            f"{loss.steps[-1]:,}{level}."
         )
-        yield found("warning", last, message)
+        severity = "warning" if evidence.has_stalled else "note"
+        yield _about(loss, severity, loss.steps[-1], message, first=float(loss.smooth[0]), last=loss.late)
+
+
+@rule(
+    "loss-too-good",
+    RuleKind.OUTCOME,
+    "the loss is too good too soon",
+    priority=230,
+    advice="Unless the task is that easy, look for a way in which the targets reach the model.",
+    proof=proofs.by_curve("loss"),
+)
+def loss_too_good(evidence: Evidence) -> Iterator[Finding]:
+    loss = _course(evidence.loss, 5)
+    if loss.chance is None:
+        raise LacksData("targets, and the loss that they give")
+    soon = loss.values[loss.steps <= loss.steps[0] + LEAST_STEPS][-5:]
+    if (
+        not loss.chases
+        and loss.first > loss.chance / 2
+        and soon.min() >= 0
+        and max(soon.max(), loss.late) < loss.chance / 1000
+    ):
+        step = int(loss.steps[np.argmax(loss.values < loss.chance / 1000)])
+        message = f"{loss.name} is under a thousandth of chance by step {step:,}, and stays there."
+        yield _about(loss, "note", step, message, last=loss.late)
 
 
 @rule(
     "overfit",
     RuleKind.OUTCOME,
-    priority=110,
+    "the model overfits",
+    priority=210,
     advice="The model is memorising. Stop earlier, or add data, augmentation or regularisation.",
-    proof=proofs.by("over-steps"),
+    proof=proofs.by_curve("loss"),
     thresholds=(OVERFIT_RISE,),
 )
 def overfit(evidence: Evidence) -> Iterator[Finding]:
-    held_out, trained = _curve(evidence, 4, evaluation=True), _curve(evidence, 4)
+    held_out, trained = _course(evidence.evaluation_loss, 4, "an evaluation"), _course(evidence.loss, 4)
     padded = np.pad(held_out.values, 1, "edge")
     smooth = np.median([padded[:-2], padded[1:-1], padded[2:]], axis=0)
     best = int(smooth.argmin())
-    lowest, end, turn = float(smooth[best]), float(held_out.values[-2:].min()), held_out.tensors[best]
-    after = trained.values[[(tensor.step or 0) >= (turn.step or 0) for tensor in trained.tensors]]
-    rise = max(evidence.limits[OVERFIT_RISE] * abs(lowest), 0.05 * abs(float(held_out.values[0])))
-    if (
-        end - lowest > rise
-        and len(after) >= 2
-        and (late := float(np.median(after[len(after) // 2 :]))) < min(after[0], end / 2)
-    ):
+    lowest, end, turn = float(smooth[best]), float(held_out.values[-2:].min()), int(held_out.steps[best])
+    after = trained.values[trained.steps >= turn]
+    rise = max(evidence.limits[OVERFIT_RISE] * abs(lowest), 0.05 * max(abs(held_out.first), abs(trained.chance or 0)))
+    if end - lowest <= rise or len(after) < 2:
+        return
+    then, late = float(np.mean(after[: max(len(after) // 10, 1)])), float(np.median(after[len(after) // 2 :]))
+    if late < min(then, end / 2):
         message = (
-            f"The evaluation loss rises from {number(lowest, 3)} at step {turn.step:,} to {number(end, 3)} (limit "
+            f"The evaluation loss rises from {number(lowest, 3)} at step {turn:,} to {number(end, 3)} (limit "
             f"{evidence.limits[OVERFIT_RISE]:.0%}), while the training loss falls to {number(late, 3)}."
         )
-        yield found("warning", turn, message)
+        yield _about(held_out, "warning", turn, message, lowest=lowest, last=end, training_loss=late)

@@ -1,5 +1,6 @@
 """Rules about what the number types can hold."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +16,7 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import listing, number, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
+from tensorlib.health.finding import EXACT, LIKELY, Finding
 from tensorlib.health.proofs import Proof
 from tensorlib.health.rule import RuleKind, found, rule
 from tensorlib.reduce import reductions
@@ -28,6 +29,18 @@ FLUSHED_SHARE = Threshold("flushed_share", 0.25)
 FLOAT16_MAX = 65504
 FLOAT16_FLUSH = 2.0**-25  # Anything smaller rounds to zero.
 
+_MENDING = {
+    (
+        "softmax",
+        "attention",
+    ): "A row may be masked entirely. Leave each row one key, or mask with a large finite number.",
+    ("log",): "Keep its operand above zero with a clamp, or use log_softmax or logsigmoid, which are safe.",
+    ("sqrt", "norm", "std", "pow", "cdist"): "Keep what is under the root above zero, as by adding 1e-8 to it.",
+    ("div", "reciprocal"): "Keep the divisor away from zero, with a clamp or a small constant.",
+    ("acos", "asin", "atanh"): "Clamp its operand to just inside -1 and 1.",
+    ("exp",): "Clamp its operand, or subtract the largest first, as logsumexp does.",
+}
+
 
 def _where_it_lies(finding: Finding, tensor: Tensor) -> Proof:
     index = first_non_finite(tensor.data) if tensor.has_values else None
@@ -36,11 +49,13 @@ def _where_it_lies(finding: Finding, tensor: Tensor) -> Proof:
 
 @rule(
     "non-finite",
-    RuleKind.MECHANISM,
-    priority=0,
+    RuleKind.CAUSE,
+    "values stop being finite",
+    priority=38,
     advice="Look at the operation that makes this tensor: a log or root of zero or less, a division by zero, "
-    "or an overflow. If it is an input, look at the data; if a weight, at the learning rate and the step before.",
+    "or an overflow. If it is a weight, look at the update before.",
     proof=_where_it_lies,
+    explains=("loss-stalled",),
 )
 def non_finite(evidence: Evidence) -> Iterator[Finding]:
     recovered, rest = evidence.breakage.recovered, evidence.breakage.lasting
@@ -54,11 +69,41 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
         others = len({tensor.name for group in rest for tensor in group} - {first.name})
         culprit = evidence.run.facts(first.step, first.frame.mode, first.frame.worker).get("culprit")
         # A broken input or weight comes before any operation.
-        if isinstance(culprit, dict) and first.role not in (Role.INPUT, Role.WEIGHT, Role.BIAS):
+        if isinstance(culprit, dict) and first.role not in (Role.INPUT, Role.TARGET, Role.WEIGHT, Role.BIAS):
             with suppress(KeyError, TypeError, ValueError):
                 yield _blamed(culprit, first, rest[0], evidence, others)
                 return
-        yield found("error", first, _first_appears(first, evidence[first], others), _channels(first))
+        summary = evidence[first]
+        finding = found(
+            "error", first, _first_appears(first, summary, others), _channels(first), evidence=_counts(summary)
+        )
+        yield _in_the_data(finding, first) if first.role in (Role.INPUT, Role.TARGET) else finding
+
+
+def _counts(summary: Summary) -> dict[str, float]:
+    return (
+        {"nan": summary.nan, "infinite": summary.posinf + summary.neginf, "values": summary.count}
+        if summary.counted
+        else {}
+    )
+
+
+def _in_the_data(finding: Finding, tensor: Tensor) -> Finding:
+    index = first_non_finite(tensor.data) if tensor.has_values and tensor.shape else None
+    place = (
+        ""
+        if not index
+        else f" The first is in sample {index[0]}"
+        + (f", feature {', '.join(map(str, index[1:]))}." if index[1:] else ".")
+    )
+    return replace(
+        finding,
+        message=finding.message + place,
+        advice="It comes with the data. Fill in or drop missing values, and look for a division by a deviation of "
+        "zero.",
+        basis=EXACT,
+        evidence=finding.evidence | ({"sample": index[0]} if index else {}),
+    )
 
 
 def _blamed(
@@ -83,15 +128,36 @@ def _blamed(
         culprit.get("remark", ""),
         f"It reaches {plural(others + 1, 'saved tensor')}.",
     ]
-    return replace(found("error", tensor, " ".join(filter(None, sentences)), _channels(tensor)), source=source)
+    reach = max(
+        (abs(float(one[end])) for one in culprit["operands"] for end in ("min", "max") if end in one), default=0
+    )
+    advice = next((text for names, text in _MENDING.items() if any(name in culprit["operation"] for name in names)), "")
+    if not advice and any(one["dtype"] == "float16" for one in culprit["operands"]):
+        advice = (
+            "It overflows float16, which ends at 65,504. Do it in float32 or bfloat16, or scale its operands down "
+            "first."
+        )
+    return found(
+        "error",
+        tensor,
+        " ".join(filter(None, sentences)),
+        _channels(tensor),
+        source=source,
+        advice=advice or "Its operands have grown too large. Look at what made them grow, in the steps before.",
+        # An overflow may be the end of a long divergence, while these operations fail on ordinary values.
+        basis=EXACT if advice and (reach < 1e6 or math.isinf(reach)) and "exp" not in culprit["operation"] else LIKELY,
+        evidence=_counts(evidence[tensor]),
+    )
 
 
 def _first_appears(tensor: Tensor, summary: Summary, others: int) -> str:
-    what = "NaN" if summary.nan else "Infinity"
+    infinite = summary.posinf + summary.neginf
+    what, count = ("NaN", summary.nan) if summary.nan else ("Infinity", infinite)
+    besides = f", and {infinite:,} more infinite" if summary.nan and infinite else ""
     when = "appears" if tensor.step is None else f"first appears at step {tensor.step:,},"
     is_output = tensor.role is Role.ACTIVATION and tensor.name == f"activations/{layer_name(tensor)}"
     where = f"the output of {layer_name(tensor)}" if is_output else tensor.label
-    amount = f" ({summary.non_finite:,} of {plural(summary.count, 'value')})" if summary.counted else ""
+    amount = f" ({count:,} of {plural(summary.count, 'value')}{besides})" if summary.counted else ""
     follow = f"; {plural(others, 'tensor')} follow{'s' if others == 1 else ''}" if others else ""
     return f"{what} {when} in {where}{amount}{follow}."
 
@@ -105,7 +171,8 @@ def _channels(tensor: Tensor) -> list[int]:
 @rule(
     "precision",
     RuleKind.MECHANISM,
-    priority=130,
+    "values wouldn't fit float16",
+    priority=235,
     advice="This matters only in float16. Use bfloat16, keep these tensors in float32, or scale the loss.",
     proof=proofs.by("histogram", magnitudes=True),
     thresholds=(FLUSHED_SHARE,),
@@ -120,7 +187,7 @@ def precision(evidence: Evidence) -> Iterator[Finding]:
     if too_large:
         first = min(too_large, key=lambda tensor: tensor.step or 0)
         reach = f"{first.label} reaches {number(evidence[first].max_abs)}, beyond float16's {FLOAT16_MAX}"
-        yield found("note", first, reach + _likewise(too_large))
+        yield found("note", first, reach + _likewise(too_large), evidence={"largest": evidence[first].max_abs})
     shares = {series[-1]: _flushed_share(series[-1], evidence[series[-1]]) for series in evidence.weight_gradients}
     if flushed := [tensor for tensor, share in shares.items() if share > evidence.limits[FLUSHED_SHARE]]:
         worst = max(flushed, key=shares.__getitem__)
@@ -128,7 +195,7 @@ def precision(evidence: Evidence) -> Iterator[Finding]:
             f"{shares[worst]:.0%} of {worst.label} would flush to zero in float16 (limit "
             f"{evidence.limits[FLUSHED_SHARE]:.0%})"
         )
-        yield found("note", worst, message + _likewise(flushed))
+        yield found("note", worst, message + _likewise(flushed), evidence={"flushed_share": shares[worst]})
 
 
 def _flushed_share(gradient: Tensor, summary: Summary) -> float:

@@ -12,9 +12,10 @@ from tensorlib.core.selection import Threshold
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import listing, number
 from tensorlib.health import proofs
-from tensorlib.health.evidence import Evidence, Series
+from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
-from tensorlib.health.rule import BLOWN_UP, NO_GRADIENT, RuleKind, found, rule, since
+from tensorlib.health.readings import Series
+from tensorlib.health.rule import BLOWN_UP, NO_GRADIENT, RuleKind, found, rule, since, together
 from tensorlib.reduce import reductions
 from tensorlib.semantics.axes import channel_axis
 from tensorlib.semantics.network import output_of, variance_after
@@ -29,13 +30,14 @@ UPDATE_RATIO_LOW = Threshold("update_ratio_low", 1e-8)
 @rule(
     "dead-channels",
     RuleKind.MECHANISM,
-    priority=40,
+    "channels have died",
+    priority=140,
     advice="Weight decay before a batch norm removes channels that the model doesn't use, and a few are harmless. "
-    "If there are many, lower the weight decay or the learning rate, "
-    "and check the initialisation and any pruning mask.",
+    "If there are many, check the weight decay, the initialisation and any pruning mask.",
     proof=proofs.by_silent_channels,
     thresholds=(measures.DEAD_WEIGHT, measures.DEAD_WEIGHT_RATIO, DEAD_VARIANCE, DEAD_LAYER_SHARE),
     explains=("dead-units", "all-zero", "low-rank"),
+    is_local=True,
 )
 def dead_channels(evidence: Evidence) -> Iterator[Finding]:
     limits = evidence.limits
@@ -54,7 +56,13 @@ def dead_channels(evidence: Evidence) -> Iterator[Finding]:
             f"{len(dead):,} of {total:,} output channels of {last.label} {'is' if len(dead) == 1 else 'are'} dead"
             f"{since(first) if grown else ''}: {listing(dead)}. No weight in them is above {number(limit, 2)}."
         )
-        yield found("warning" if grown or large else "note", first, message + _witnesses(evidence, last, dead), dead)
+        yield found(
+            "warning" if grown or large else "note",
+            first,
+            message + _witnesses(evidence, last, dead),
+            dead,
+            evidence={"dead": len(dead), "channels": total},
+        )
 
 
 def _witnesses(evidence: Evidence, weight: Tensor, dead: list[int]) -> str:
@@ -81,7 +89,8 @@ def _verdict(witness: str, agrees: Array) -> str:
 @rule(
     "frozen",
     RuleKind.MECHANISM,
-    priority=100,
+    "some weights stand still",
+    priority=200,
     advice="If that isn't meant, check requires_grad, that the optimizer was given this parameter, "
     "and any detach() after it.",
     proof=proofs.by("updates"),
@@ -94,13 +103,14 @@ def _verdict(witness: str, agrees: Array) -> str:
 def frozen(evidence: Evidence) -> Iterator[Finding]:
     steps = max(int(evidence.limits[FROZEN_STEPS]), 2)
     weights = evidence.needs(evidence.series(Role.WEIGHT), "weights", steps)
-    still = [[_is_unchanged(evidence, *pair) for pair in pairwise(series)] for series in weights]
+    still = [[evidence.is_unchanged(*pair) for pair in pairwise(series)] for series in weights]
     moved_at = {
         tensor.step
         for series, flags in zip(weights, still, strict=True)
         for tensor, flag in zip(series[1:], flags, strict=True)
         if not flag
     }
+    findings = []
     for series, flags in zip(weights, still, strict=True):
         for start in range(len(series) - steps + 1):
             if all(flags[start : start + steps - 1]) and all(
@@ -108,25 +118,20 @@ def frozen(evidence: Evidence) -> Iterator[Finding]:
             ):
                 end = start + [*flags[start:], False].index(False)
                 span = f"from step {series[start].step:,} to {series[end].step:,} ({end - start + 1} saves)"
-                yield found(
-                    "warning", series[start], f"{series[0].label} doesn't change {span}, while other weights do."
-                )
+                message = f"{series[0].label} doesn't change {span}, while other weights do."
+                findings.append(found("warning", series[start], message, evidence={"saves": end - start + 1}))
                 break
-
-
-def _is_unchanged(evidence: Evidence, before: Tensor, after: Tensor) -> bool:
-    old, new = ((s.min, s.max, s.mean, s.std, s.norm) for s in (evidence[before], evidence[after]))
-    if before.shape != after.shape or all(value is None for value in old):
-        return False
-    if not (before.has_values and after.has_values):
-        return old == new
-    return old[:2] == new[:2] and measures.change(before, after).norm == 0
+    # Those that never move are usually a frozen base, and those that stop are another matter.
+    first_step = min(series[0].step or 0 for series in weights)
+    yield from together([finding for finding in findings if finding.step == first_step], "weight")
+    yield from together([finding for finding in findings if finding.step != first_step], "weight")
 
 
 @rule(
     "update-ratio",
     RuleKind.MECHANISM,
-    priority=90,
+    "a layer's updates are out of proportion",
+    priority=190,
     advice="This layer's learning rate doesn't suit the size of its weights. Check both, and any schedule.",
     proof=proofs.by("updates"),
     thresholds=(UPDATE_RATIO_HIGH, UPDATE_RATIO_LOW),
@@ -135,6 +140,7 @@ def _is_unchanged(evidence: Evidence, before: Tensor, after: Tensor) -> bool:
 def update_ratio(evidence: Evidence) -> Iterator[Finding]:
     limits = evidence.limits
     kept: list[Series] = [series for series in evidence.series(Role.WEIGHT) if series[0].has_values]
+    findings = []
     for series in evidence.needs(kept, "weights saved in full", 2):
         if not evidence[series[0]].norm:
             continue
@@ -152,4 +158,5 @@ def update_ratio(evidence: Evidence) -> Iterator[Finding]:
                 f"{tensor.label} changes by {number(ratio, 2)} times its own norm between saves, "
                 f"at step {tensor.step:,}"
             )
-            yield found("warning", tensor, f"{message}; that is {limit}.")
+            findings.append(found("warning", tensor, f"{message}; that is {limit}.", evidence={"update_ratio": ratio}))
+    yield from together(findings, "weight")

@@ -70,7 +70,8 @@ def _worst(scored: list[tuple[float, Finding]]) -> Iterator[Finding]:
 @rule(
     "outliers",
     RuleKind.MECHANISM,
-    priority=150,
+    "a few channels stretch a weight's range",
+    priority=250,
     advice="This matters when quantising: use a scale for each channel, or keep the layer in higher precision.",
     proof=_widest_channels,
     thresholds=(measures.OUTLIER_RATIO, OUTLIER_LOSS_DB),
@@ -88,14 +89,26 @@ def outliers(evidence: Evidence) -> Iterator[Finding]:
                 f"({listing(channels, 4)}): "
                 f"int8 gives {per_tensor:.1f} dB per tensor, against {per_channel:.1f} dB per channel."
             )
-            scored.append((per_channel - per_tensor, found("note", weight, message, sorted(channels))))
+            scored.append(
+                (
+                    per_channel - per_tensor,
+                    found(
+                        "note",
+                        weight,
+                        message,
+                        sorted(channels),
+                        evidence={"per_tensor_db": per_tensor, "per_channel_db": per_channel},
+                    ),
+                )
+            )
     return _worst(scored)
 
 
 @rule(
     "low-rank",
     RuleKind.MECHANISM,
-    priority=160,
+    "a weight is of low rank",
+    priority=260,
     advice="The layer could be smaller or factorised. If that is a surprise, check its initialisation and decay.",
     proof=proofs.by("singular-values"),
     thresholds=(LOW_RANK_SHARE,),
@@ -111,14 +124,17 @@ def low_rank(evidence: Evidence) -> Iterator[Finding | PassedOver]:
                 f"{weight.label} uses few of its directions: its effective rank is {spectrum.effective_rank:.1f} "
                 f"of {min(_sides(weight))}, under {evidence.limits[LOW_RANK_SHARE]:.0%}."
             )
-            scored.append((-share, found("note", weight, message)))
+            scored.append(
+                (-share, found("note", weight, message, evidence={"effective_rank": spectrum.effective_rank}))
+            )
     return itertools.chain(_worst(scored), passed_over)
 
 
 @rule(
     "duplicate-channels",
     RuleKind.MECHANISM,
-    priority=140,
+    "channels are copies of each other",
+    priority=240,
     advice="Channels that start equal stay equal. Check that the initialisation is random.",
     proof=_copies_beside_originals,
     thresholds=(DUPLICATE_COSINE,),
@@ -139,5 +155,10 @@ def duplicate_channels(evidence: Evidence) -> Iterator[Finding | PassedOver]:
                 f"{twins.nearest[copies[0]]}, with a cosine of {evidence.limits[DUPLICATE_COSINE]:g} or more."
             )
             channels = sorted({*copies, *twins.nearest[copies].tolist()})
-            scored.append((len(copies) / _sides(weight)[0], found("note", weight, message, channels)))
+            scored.append(
+                (
+                    len(copies) / _sides(weight)[0],
+                    found("note", weight, message, channels, evidence={"copies": len(copies)}),
+                )
+            )
     return itertools.chain(_worst(scored), passed_over)

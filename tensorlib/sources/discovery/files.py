@@ -1,9 +1,10 @@
 """Tells what one file is, by its content, and lists its tensors."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tensorlib.core.entry import Entry, Skipped
-from tensorlib.core.errors import CutShortError, SourceError
+from tensorlib.core.errors import CutShortError, DamagedError, SourceError
 from tensorlib.sources.discovery import shards
 from tensorlib.sources.discovery.steps import without_extension
 from tensorlib.sources.formats import known
@@ -49,7 +50,7 @@ def _read(file: File, depth: int) -> Iterator[Entry | Skipped]:
     limits.check(file.name, "archives within archives", depth, limits.ARCHIVE_NESTING)
     head = _head(file)
     if head.startswith(b"version https://git-lfs"):
-        raise SourceError(f"{file.name} is a Git LFS pointer, not the data. Fetch that with: git lfs pull")
+        raise DamagedError(f"{file.name} is a Git LFS pointer, not the data. Fetch that with: git lfs pull")
     if head.startswith(b"\0\5\x16\7"):
         raise NothingToShowError(f"{file.name} is a macOS sidecar. Open the file of the same name without the ._")
     if shards.is_index(file.path):
@@ -83,7 +84,7 @@ def _keyed_members(members: HeldTree, depth: int) -> Iterator[Entry | Skipped]:
             continue
         for item in items:
             if isinstance(item, Skipped):
-                yield Skipped(item.path.removesuffix(".npy"), item.reason)
+                yield replace(item, path=item.path.removesuffix(".npy"))
             else:
                 item.name = f"{key}/{item.name}" if item.name else key
                 yield item

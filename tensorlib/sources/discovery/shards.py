@@ -49,7 +49,7 @@ def missing(tree: Tree, paths: list[str]) -> Iterator[Skipped]:
         absent = [number for number in range(first, int(total) + first) if (before, number) not in present]
         for number in absent[:100]:
             name = tree.name_of(f"{before}-{number:0{len(total)}}-of-{total}{after}")
-            yield Skipped(name, f"{name} is missing. Copy or download it to that place.")
+            yield Skipped(name, f"{name} is missing. Copy or download it to that place.", is_damaged=True)
 
 
 def other_copies(paths: list[str]) -> set[str]:

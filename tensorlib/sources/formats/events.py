@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorlib.core.data import Array, Data, Saved, numpy_dtype
 from tensorlib.core.entry import Entry, Skipped
-from tensorlib.core.errors import SourceError
+from tensorlib.core.errors import DamagedError, SourceError
 from tensorlib.sources.formats import tensorflow
 from tensorlib.sources.formats.record import Format, Recogniser
 from tensorlib.sources.io.arrays import Held, Raw, Rebuilt, item_size
@@ -51,7 +51,7 @@ def record(window: Window, offset: int) -> tuple[Message, int]:
     """The event at an offset, and the offset of the next."""
     head = window.read(offset, 12)
     if not _starts_record(head):
-        raise SourceError(f"{window.blob.name} is damaged from byte {offset:,} on. Copy it again.")
+        raise DamagedError(f"{window.blob.name} is damaged from byte {offset:,} on. Copy it again.")
     length = int.from_bytes(head[:8], "little")
     window.blob.need(offset, length + FRAMING)
     return Message(window, offset + 12, length), offset + length + FRAMING

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorlib.core.data import Data, Shape
 from tensorlib.core.entry import Entry, Skipped
-from tensorlib.core.errors import SourceError, TensorlibError, require
+from tensorlib.core.errors import DamagedError, SourceError, TensorlibError, require
 from tensorlib.core.meaning import Layout
 from tensorlib.sources.formats.record import Format, Recogniser
 from tensorlib.sources.io import limits
@@ -55,7 +55,7 @@ def _data(file: File, offset: int, shape: Shape, code: int) -> tuple[Data, str]:
     kind = gguf.GGMLQuantizationType(code)
     values, width = gguf.GGML_QUANT_SIZES[kind]
     if not shape or shape[-1] % values:
-        raise SourceError(f"{file.name} is damaged: a row isn't made of whole {kind.name} blocks. Copy it again.")
+        raise DamagedError(f"{file.name} is damaged: a row isn't made of whole {kind.name} blocks. Copy it again.")
     blocks = Raw(file.blob, offset, (math.prod(shape) // values, width), "uint8")
     return Decoded(blocks, shape, "float32", lambda raw: gguf.quants.dequantize(raw, kind)), f"Stored as {kind.name}."
 

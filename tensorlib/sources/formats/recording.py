@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorlib.core.data import Data, Saved
 from tensorlib.core.entry import Entry, Skipped
-from tensorlib.core.errors import SourceError
+from tensorlib.core.errors import DamagedError, SourceError
 from tensorlib.core.log import Log, Logged
 from tensorlib.core.meaning import AxisKind, Layout, Role, Subrole
 from tensorlib.core.run import MODES, Contents
@@ -89,7 +89,9 @@ def _add_log(contents: Contents, file: File, worker: str) -> None:
     def damage() -> Iterator[Skipped]:
         if lines := parse()[1]:
             yield Skipped(
-                file.name, f"{file.name} is damaged at line {listing(lines, 3)}, which is left out. Copy it again."
+                file.name,
+                f"{file.name} is damaged at line {listing(lines, 3)}, which is left out. Copy it again.",
+                is_damaged=True,
             )
 
     contents.logs.append(Log(worker, lambda: parse()[0]))
@@ -180,7 +182,7 @@ def _content(
             raise ValueError("a tensor refers to a file that is no step")
         item = stored(path).get(name)
     if one.same_as and not isinstance(item, Entry):
-        raise SourceError(
+        raise DamagedError(
             f"{file.name} keeps {one.name} in {path or 'itself'}, where it can't be read. Copy that again."
         )
     return item.content if isinstance(item, Entry) else None

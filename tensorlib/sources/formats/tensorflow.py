@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorlib.core.data import Array, Data, Shape, numpy_dtype
 from tensorlib.core.entry import Entry, Skipped
-from tensorlib.core.errors import SourceError
+from tensorlib.core.errors import DamagedError, SourceError
 from tensorlib.core.meaning import Role
 from tensorlib.core.text import natural_key
 from tensorlib.semantics import roles
@@ -137,7 +137,7 @@ def _ordered(number: int) -> bytes:
 
 def _table(file: str, content: bytes) -> Iterator[tuple[bytes, bytes]]:
     if len(content) < 48 or not content.endswith(_MAGIC):
-        raise SourceError(f"{file} is cut short, or is no TensorFlow index. Copy the checkpoint again.")
+        raise DamagedError(f"{file} is cut short, or is no TensorFlow index. Copy the checkpoint again.")
     footer = content[-48:]
     total = 0
     for _, handle in _block(file, content, footer[varint(footer, varint(footer, 0)[1])[1] :]):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from tensorlib.core.errors import CutShortError, SourceError
+from tensorlib.core.errors import CutShortError, DamagedError, SourceError
 from tensorlib.sources.io import limits
 from tensorlib.sources.io.blobs import Blob, Fill, Part, blaming
 from tensorlib.sources.io.trees import HeldTree
@@ -43,7 +43,7 @@ def _member(blob: Blob, info: zipfile.ZipInfo) -> Blob:
     # The local header's extra field differs in length from the directory's.
     magic, name_length, extra_length = struct.unpack("<4s22xHH", blob.read(info.header_offset, 30))
     if magic != MAGIC[0]:
-        raise SourceError(f"{name} is damaged: it isn't where the zip directory says. Copy the archive again.")
+        raise DamagedError(f"{name} is damaged: it isn't where the zip directory says. Copy the archive again.")
     packed = Part(blob, name, info.header_offset + 30 + name_length + extra_length, info.compress_size)
     if info.compress_type == zipfile.ZIP_STORED:
         return packed

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorlib.core.data import Array, Data, Origin, Reader, Shape, numpy_dtype
-from tensorlib.core.errors import SourceError
+from tensorlib.core.errors import DamagedError
 from tensorlib.sources.io import limits
 from tensorlib.sources.io.blobs import Blob, blaming
 
@@ -27,7 +27,7 @@ def item_size(dtype: str) -> int:
 def checked_shape(file: str, sizes: Sequence[Any]) -> Shape:
     limits.check(file, "axes of a tensor", len(sizes), limits.RANK)
     if not all(type(size) is int and size >= 0 for size in sizes) or math.prod(filter(None, sizes)) >= 2**56:
-        raise SourceError(f"{file} is damaged: it gives a tensor an impossible shape. Copy or save it again.")
+        raise DamagedError(f"{file} is damaged: it gives a tensor an impossible shape. Copy or save it again.")
     return tuple(sizes)
 
 
@@ -159,7 +159,7 @@ def _flat_slice(array: Any, leading: Shape, start: int, stop: int) -> Array:
 def strided(blob: Blob, offset: int, shape: Shape, strides: Shape, dtype: str, big_endian: bool = False) -> Data:
     """A view of a storage, from a byte offset on. Strides count values."""
     if len(strides) != len(shape):
-        raise SourceError(f"{blob.name} is damaged: a tensor's strides don't fit its shape. Copy or save it again.")
+        raise DamagedError(f"{blob.name} is damaged: a tensor's strides don't fit its shape. Copy or save it again.")
     if 0 in shape:
         return Raw(blob, 0, shape, dtype)
     if _is_dense(shape, strides):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, BinaryIO, TypeAlias
 
-from tensorlib.core.errors import CutShortError, SourceError, TensorlibError
+from tensorlib.core.errors import CutShortError, DamagedError, SourceError, TensorlibError
 
 Fill: TypeAlias = Callable[[int, memoryview], None]  # Fills the buffer with the bytes from that offset on.
 
@@ -28,7 +28,7 @@ def blaming(file: str) -> Iterator[None]:
         raise SourceError(f"{file} holds more than fits in memory. Open it on a larger machine.") from error
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"[:200]
-        raise SourceError(f"{file} is damaged ({cause}). Copy or save it again.") from error
+        raise DamagedError(f"{file} is damaged ({cause}). Copy or save it again.") from error
 
 
 class Blob(ABC):
@@ -49,7 +49,7 @@ class Blob(ABC):
 
     def need(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0:
-            raise SourceError(f"{self.name} is damaged: it gives a negative offset or length. Copy or save it again.")
+            raise DamagedError(f"{self.name} is damaged: it gives a negative offset or length. Copy or save it again.")
         if offset + length > self.size:
             raise CutShortError(
                 f"{self.name} is cut short: its header promises {offset + length:,} bytes, but it has {self.size:,}. "

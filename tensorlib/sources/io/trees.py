@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tensorlib.core.entry import Skipped
-from tensorlib.core.errors import CutShortError, SourceError
+from tensorlib.core.errors import CutShortError, DamagedError, SourceError
 from tensorlib.sources.io import limits
 from tensorlib.sources.io.blobs import Blob, LocalBlob
 
@@ -63,7 +63,7 @@ class Tree(ABC):
     def blob(self, path: str) -> Blob:
         blob = self._blobs.get(path) or self._find(path)
         if blob is None:
-            raise SourceError(f"{self.name_of(path)} is missing. Copy or download it to that place.")
+            raise DamagedError(f"{self.name_of(path)} is missing. Copy or download it to that place.")
         self._blobs[path] = blob
         return blob
 
@@ -90,7 +90,7 @@ class Tree(ABC):
     def skipped(self, path: str, error: Exception) -> Skipped:
         blob = self._blobs.get(path)
         cut_at = blob.modified if blob and isinstance(error, CutShortError) else None
-        return Skipped(self.name_of(path), str(error), cut_at)
+        return Skipped(self.name_of(path), str(error), cut_at, isinstance(error, DamagedError))
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +120,10 @@ class File:
         """The notice that one of this file's tensors is left out."""
         reason = f"{self.name}: {tensor} {cause}" if isinstance(cause, str) else str(cause)
         return Skipped(
-            f"{self.name}/{tensor}", reason, self.blob.modified if isinstance(cause, CutShortError) else None
+            f"{self.name}/{tensor}",
+            reason,
+            self.blob.modified if isinstance(cause, CutShortError) else None,
+            isinstance(cause, DamagedError),
         )
 
 

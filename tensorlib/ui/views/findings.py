@@ -8,16 +8,20 @@ from tensorlib.core.data import Progress
 from tensorlib.core.run import Run
 from tensorlib.core.text import plural
 from tensorlib.export import report
-from tensorlib.figures import of_tiles
+from tensorlib.figures import of_findings, of_tiles
 from tensorlib.health import checking
 from tensorlib.health.finding import Finding
 from tensorlib.health.proofs import FigureName
 from tensorlib.health.ranking import folded
+from tensorlib.health.rule import RuleKind
+from tensorlib.health.verdict import Verdict, verdict_of, what_was_not_checked
 from tensorlib.hosting import jobs
 from tensorlib.reduce import tiles
-from tensorlib.ui import cached, show
+from tensorlib.ui import cached, params, show
 from tensorlib.ui.markdown import sentence
 from tensorlib.ui.view import View, address_of, link, query_with
+
+Link = tuple[str, dict[str, object]]
 
 _BADGES = {
     "error": ":red-badge[:material/error: error]",
@@ -31,6 +35,12 @@ _PAGES: dict[FigureName, tuple[str, dict[str, str]]] = {
     "grid": ("activations", {}),
     "updates": ("weight-health", {"view": "Updates"}),
     "singular-values": ("weight-health", {"view": "Singular values"}),
+}
+_VERDICTS = {
+    "error": ("red", "error"),
+    "warning": ("orange", "warning"),
+    "partial": ("gray", "help"),
+    "clear": ("green", "check_circle"),
 }
 _MOST_CARDS = 6
 _MOST_LISTED = 50
@@ -69,33 +79,49 @@ def cards(view: View) -> None:
     found = cached.get(checking.examine, *_arguments(view), doing="Checking the run")
     families = folded(found.findings)
     serious = [family for family in families if family[0].severity != "note"]
-    if not serious:
-        all_clear = f"No errors or warnings from the {plural(len(found.checked), 'rule')} that this run has data for."
-        st.success(all_clear, icon=":material/check_circle:")
+    _verdict(verdict_of(found))
+    _chosen_curve(view)
     shown = serious[:_MOST_CARDS] or families[:3]
     for at, (cause, effects) in enumerate(shown):
-        _card(view, cause, effects, advise=all(cause.rule != earlier.rule for earlier, _ in shown[:at]))
+        _card(view, cause, effects, advise=all(cause.advice != earlier.advice for earlier, _ in shown[:at]))
     if rest := families[len(shown) :]:
         noun = "more finding" if len(serious) > len(shown) else "note"
         with st.expander(plural(len(rest), noun if serious else "more note"), type="compact"):
             _listed(view, [finding for cause, effects in rest for finding in (cause, *effects)])
-    with st.expander("What was checked", expanded=not families, type="compact"):
+    with st.expander("What was checked", type="compact"):
         lines = [f"**Checked:** {', '.join(found.checked) or 'nothing'}."]
-        lacking: dict[str, list[str]] = {}
-        for rule_id, why in found.unchecked.items():
-            lacking.setdefault(why, []).append(rule_id)
-        lines += [f"**Not checked:** {', '.join(ids)}: {sentence(why)}." for why, ids in lacking.items()]
+        lines += [f"**Not checked:** {sentence(line)}" for line in what_was_not_checked(found)]
         lines += [f"**Muted:** {', '.join(view.selection.muted)}."] if view.selection.muted else []
         lines += [f"**Passed over:** {sentence(what)}." for what in found.passed_over[:10]]
         lines += [f"**Not read:** {sentence(item.reason)}" for item in found.skipped[:10]]
         st.caption("  \n".join(lines))
 
 
-def link_to_proof(run: Run, finding: Finding) -> tuple[str, dict[str, object]]:
+def _verdict(verdict: Verdict) -> None:
+    colour, icon = _VERDICTS[verdict.level]
+    st.markdown(f"#### :{colour}[:material/{icon}:] {sentence(verdict.headline)}", anchors=False)
+    if verdict.details:
+        st.caption(" ".join(map(sentence, verdict.details)))
+
+
+def _chosen_curve(view: View) -> None:
+    """The figure of a finding about the training as a whole, once Show is clicked."""
+    name = params.get("curve")
+    if name in view.run.logged_names():
+        step = next((int(one) for one in params.numbers("marked")), None)
+        show.figure(cached.get(of_findings.curve, view.selection.over_steps(), name, step), "proof", heading=name)
+
+
+def link_to_proof(run: Run, finding: Finding) -> Link | None:
     """The page that shows the figure which proves a finding, and its parameters."""
-    proof, tensor = checking.proof_of(run, finding), checking.subject_of(run, finding)
+    found = checking.proof_of(run, finding)
+    if found is None:
+        return None
+    proof, tensor = found
+    if proof.figure == "curve" or tensor is None:
+        return "overview", {"curve": proof.curve, "marked": finding.step, "worker": finding.worker}
     page, own = _PAGES[proof.figure]
-    place: dict[str, object] = {"tensor": finding.name, "step": finding.step, "mode": finding.mode, "match": None}
+    place: dict[str, object] = {"tensor": finding.name, "step": tensor.step, "mode": finding.mode, "match": None}
     place |= {"worker": finding.worker, "magnitudes": 1 if proof.magnitudes else None, **own}
     part, holding = of_tiles.holding(tensor, proof.index)
     if part.sample:
@@ -106,19 +132,23 @@ def link_to_proof(run: Run, finding: Finding) -> tuple[str, dict[str, object]]:
     return page, place
 
 
-def _links(run: Run, findings: Sequence[Finding]) -> list[tuple[str, dict[str, object]]]:
+def _links(run: Run, findings: Sequence[Finding]) -> list[Link | None]:
     return [link_to_proof(run, finding) for finding in findings]
 
 
 def _card(view: View, cause: Finding, effects: Sequence[Finding], advise: bool) -> None:
-    ((page, place),) = cached.get(_links, view.run, [cause])
+    (proof,) = cached.get(_links, view.run, [cause])
     with st.container(border=True, gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center", wrap=False):
             st.markdown(f"{_BADGES[cause.severity]} {sentence(cause.message)}", width="stretch")
-            link(page, "Show", ":material/arrow_forward:", **place)
-            with st.popover(":material/link:", type="tertiary", help="Copy a link to this"):
-                st.code(address_of(page, query_with(place)), None, wrap_lines=True)
-        st.caption(f"**{cause.rule}**" + (f" · {cause.advice}" if advise else ""))
+            if proof:
+                link(proof[0], "Show", ":material/arrow_forward:", **proof[1])
+                with st.popover(":material/link:", type="tertiary", help="Copy a link to this"):
+                    st.code(address_of(proof[0], query_with(proof[1])), None, wrap_lines=True)
+        if advise:
+            st.markdown(f":material/build: {sentence(cause.advice)}")
+        basis = f", {cause.basis}" if cause.kind == RuleKind.CAUSE else ""
+        st.caption(f"**{cause.rule}** · {cause.kind}{basis}")
         errors = sum(effect.severity == "error" for effect in effects)  # They come first, and aren't folded away.
         if errors:
             _listed(view, effects[:errors])
@@ -130,8 +160,9 @@ def _card(view: View, cause: Finding, effects: Sequence[Finding], advise: bool) 
 def _listed(view: View, findings: Sequence[Finding]) -> None:
     shown = findings[:_MOST_LISTED]
     lines = [
-        f"{_BADGES[finding.severity]} {sentence(finding.message)} [Show](<{address_of(page, query_with(place))}>)"
-        for finding, (page, place) in zip(shown, cached.get(_links, view.run, shown), strict=True)
+        f"{_BADGES[finding.severity]} {sentence(finding.message)}"
+        + (f" [Show](<{address_of(proof[0], query_with(proof[1]))}>)" if proof else "")
+        for finding, proof in zip(shown, cached.get(_links, view.run, shown), strict=True)
     ]
     if len(findings) > _MOST_LISTED:
         lines.append(f"And {len(findings) - _MOST_LISTED:,} more, which `tensorloupe check --json` lists.")

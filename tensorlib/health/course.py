@@ -1,0 +1,133 @@
+"""How a loss went, against chance and against its own best."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tensorlib.core.data import Array
+from tensorlib.core.selection import Threshold, Thresholds
+
+DIVERGED_GROWTH = Threshold("diverged_growth", 10)
+STALLED_FALL = Threshold("stalled_fall", 0.05)
+
+LEAST_STEPS = 40  # A shorter run hasn't had the time to learn.
+_BLOCKS = 30
+
+
+@dataclass(frozen=True)
+class Divergence:
+    at: int  # The place in the curve.
+    level: float  # What it rose from.
+    comes_back: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Course:
+    name: str
+    mode: str | None
+    worker: str | None
+    steps: Array
+    values: Array  # All finite.
+    limits: Thresholds
+    chance: float | None = None  # The loss of a model that ignores its input, where the loss's form is known.
+    learnable: float = 1  # The share of chance that a good model takes off. Much of a text can't be foreseen.
+    chases: bool = False  # Whether its target moves, as in a GAN, so that its level says little.
+
+    @cached_property
+    def smooth(self) -> Array:
+        """The means of up to 30 stretches, since one batch's loss is noisy."""
+        return np.array([part.mean() for part in np.array_split(self.values, min(len(self.values), _BLOCKS))])
+
+    @property
+    def first(self) -> float:
+        return float(self.values[0])
+
+    @cached_property
+    def late(self) -> float:
+        return float(np.median(self.smooth[-max(len(self.smooth) // 5, 1) :]))
+
+    @cached_property
+    def middle(self) -> float:
+        return float(np.median(np.array_split(self.smooth, min(len(self.smooth), 3))[len(self.smooth) > 1]))
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.values) >= 5 and int(self.steps[-1] - self.steps[0]) >= LEAST_STEPS
+
+    @property
+    def progress(self) -> float | None:
+        """0 at chance, and 1 at what a good model reaches."""
+        return (1 - self.late / self.chance) / self.learnable if self.chance and not self.chases else None
+
+    @property
+    def starts_high(self) -> bool:
+        return bool(self.chance and self.first > 3 * self.chance)
+
+    @cached_property
+    def is_flat(self) -> bool:
+        """Whether it never fell from where it began."""
+        if len(self.values) < 5:
+            return False
+        early, _, late = (float(np.median(part)) for part in np.array_split(self.values, 3))
+        start, least = max(early, float(self.smooth[0])), self.limits[STALLED_FALL]
+        # The first value alone is noisy, so a fall from it has to be clear of the noise.
+        noise = 2 * float(np.median(np.abs(np.diff(self.smooth[1:]))))
+        return early - late <= least * abs(early) and start - late <= max(least * abs(start), noise)
+
+    @property
+    def is_at_chance(self) -> bool:
+        """Whether it has come to rest no lower than chance."""
+        least = self.limits[STALLED_FALL]
+        if self.progress is None or not self.is_long or self.late < 0:
+            return False
+        return self.progress < 2 * least and self.middle - self.late <= least * abs(self.middle)
+
+    @cached_property
+    def divergence(self) -> Divergence | None:
+        values, growth = self.values, self.limits[DIVERGED_GROWTH]
+        if len(values) < 2:
+            return None
+        best_so_far = np.minimum.accumulate(values)
+        size = np.maximum(max(abs(self.first), self.chance or 0), -best_so_far)
+        early = np.abs(values[: max(len(values) // 3, 1)])
+        if self.chases or values[: len(early)].min() < 0 < values[: len(early)].max():
+            size = np.maximum(size, np.median(early))
+        high = np.flatnonzero((values >= size * (growth**3 if self.chases else growth)) & (size > 0))
+        if not high.size:
+            return self._relapse()
+        at = int(high[0])
+        tail = values[at:][-max(len(values) // 10, 1) :]
+        comes_back = bool(np.median(tail) <= 2 * size[at])
+        # Without chance to go by, a first loss that happened to be small mustn't make ordinary ones look huge.
+        is_usual = self.chance is None and len(values) >= _BLOCKS and values.max() < growth * np.quantile(early, 0.75)
+        return (
+            None
+            if is_usual and at > 0 and (comes_back or np.median(early[:5]) > 3 * size[at])
+            else Divergence(at, self.first, comes_back)
+        )
+
+    def _relapse(self) -> Divergence | None:
+        """A loss that had learnt much, and ends up having lost it."""
+        best = float(self.smooth.min())
+        untrained = self.chance or self.first
+        if (
+            self.chases
+            or len(self.values) < _BLOCKS
+            or not 0 < best < untrained / (2 if self.chance else self.limits[DIVERGED_GROWTH])
+        ):
+            return None
+        if self.late < 0.9 * untrained:
+            return None
+        since_best = int(self.smooth.argmin()) * len(self.values) // len(self.smooth)
+        return Divergence(since_best + int(np.argmax(self.values[since_best:] >= 0.9 * untrained)), best, False)
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.divergence is not None and not self.divergence.comes_back
+
+    def at(self, step: int) -> float | None:
+        place = int(np.searchsorted(self.steps, step))
+        return float(self.values[place]) if place < len(self.steps) and self.steps[place] == step else None

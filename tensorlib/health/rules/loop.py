@@ -1,0 +1,415 @@
+"""Mistakes in the training loop: a call that is missing or misplaced, or parameters that it leaves out."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from tensorlib.core.meaning import Role
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import listing, number, plural
+from tensorlib.health import proofs
+from tensorlib.health.evidence import Evidence
+from tensorlib.health.finding import EXACT, LIKELY, Finding
+from tensorlib.health.readings import RECORDING, LacksData, Series
+from tensorlib.health.rule import STARVED, UPSET, RuleKind, at_line, parameters_text, rule, warning
+from tensorlib.health.training import Parameter
+from tensorlib.semantics.names import is_a_side_output, parameter_of
+
+_LEAST_BACKWARDS, _LEAST_ACCUMULATED = 4, 64
+
+
+@rule(
+    "gradients-not-cleared",
+    RuleKind.CAUSE,
+    "gradients are never cleared",
+    priority=50,
+    proof=proofs.by_curve("gradient_norm"),
+    explains=(*UPSET, "clipping"),
+)
+def gradients_not_cleared(evidence: Evidence) -> Iterator[Finding]:
+    judged = [audit for audit in evidence.audits(with_parameters=False) if audit.facts["uncleared"] is not None]
+    if not judged:
+        raise LacksData("a recording of several updates")
+    dirty = [audit for audit in judged if audit.facts["uncleared"] != 0]
+    if len(dirty) >= min(len(judged), 2):
+        first, last = dirty[0], dirty[-1]
+        line = next((one["source"] for one in first.optimizers if one.get("source")), None)
+        clear = "Call optimizer.zero_grad()" if first.optimizers else "Set each parameter's grad to None"
+        yield warning(
+            "loss",
+            first.step,
+            f"Gradients outlive the update and are added to the next step's, from step {first.step:,} on. Before "
+            f"backward, their norm was already {number(last.facts['uncleared'], 3)} at step {last.step:,}.",
+            f"{clear} once for each update{f', such as after the step at {line}' if line else ''}.",
+            basis=EXACT,
+            source=line,
+            evidence={"norm_before_backward": last.facts["uncleared"], "steps_seen": len(dirty)},
+        )
+
+
+def _unmoved_with_gradients(evidence: Evidence) -> tuple[list[Series], int]:
+    """From saves alone: the weights that have gradients and never change, and how many weights do change."""
+    gradients = {parameter_of(series[0].name): series for series in evidence.series(Role.GRADIENT)}
+    weights = [
+        series
+        for series in evidence.series(Role.WEIGHT)
+        if len(series) > 1 and parameter_of(series[0].name) in gradients
+    ]
+    if not weights:
+        raise LacksData(f"{RECORDING}, or weights and their gradients at several steps")
+    still = [series for series in weights if all(evidence.is_unchanged(*pair) for pair in pairwise(series))]
+    pushed = [
+        series for series in still if all(evidence[one].norm for one in gradients[parameter_of(series[0].name)][-2:])
+    ]
+    return pushed, len(weights) - len(still)
+
+
+@rule(
+    "no-update",
+    RuleKind.CAUSE,
+    "the weights are never updated",
+    priority=60,
+    proof=proofs.by_curve("loss"),
+    explains=(*UPSET, "clipping", "updates-lost", "batch-norm"),
+)
+def no_update(evidence: Evidence) -> Iterator[Finding]:
+    training = evidence.training
+    latest = training.latest
+    if latest is None or not latest.parameters:
+        pushed, moving = _unmoved_with_gradients(evidence)
+        if pushed and not moving:
+            first, last = pushed[0][0], pushed[0][-1]
+            yield warning(
+                first.name,
+                first.step,
+                f"No weight changes from step {first.step:,} to {last.step:,}, though {len(pushed):,} have gradients.",
+                "Check that optimizer.step() is called before zero_grad(), on an optimizer of this model's parameters.",
+                others=[series[0].name for series in pushed[1:]],
+            )
+        return
+    backwards, updates = (latest.facts["totals"].get(key, 0) for key in ("backwards", "updates"))
+    pushed_names = {one.name for audit in training.audits for one in audit.parameters.values() if one.gradient}
+    calls = [(audit.step, one) for audit in training.audits for one in audit.optimizers if "norm" in one]
+    on_nothing = [(step, one) for step, one in calls if one["norm"] and one["norm_at_update"] == 0]
+    if len(on_nothing) >= 2 and len(on_nothing) == sum(step >= on_nothing[0][0] for step, _ in calls):
+        step, call = on_nothing[0]
+        yield warning(
+            "loss",
+            step,
+            f"The optimizer steps on cleared gradients: their norm is {number(call['norm'], 3)} after backward, and 0 "
+            f"at the update{at_line(call['source'])}.",
+            "Move zero_grad() to before backward(), or to after step().",
+            basis=EXACT,
+            source=call["source"],
+            evidence={"norm_after_backward": call["norm"], "norm_at_update": 0},
+        )
+    elif skipped := _skipped_by_the_scaler(evidence):
+        yield skipped
+    elif pushed_names and not updates and not any(one.moved for one in latest.parameters.values()):
+        # Few backward passes whose gradients are kept may be the start of one accumulated batch.
+        were_cleared = latest.facts["totals"]["steps"] > 1 and latest.optimizers
+        if backwards >= (_LEAST_BACKWARDS if were_cleared else _LEAST_ACCUMULATED // 2):
+            line = training.audits[0].facts.get("batch", {}).get("source")
+            yield warning(
+                "loss",
+                training.audits[0].step,
+                f"No weight has changed after {plural(backwards, 'backward call')}, though "
+                f"{plural(len(pushed_names), 'parameter')} have gradients. No optimizer took a step.",
+                "Call optimizer.step() after backward(). If you update by hand, do it in place, as with p -= rate * "
+                "p.grad.",
+                basis=EXACT,
+                source=line,
+                evidence={"backward_calls": backwards, "updates": 0},
+            )
+
+
+def _skipped_by_the_scaler(evidence: Evidence) -> Finding | None:
+    norms, scales, losses = (evidence.training.curve(name) for name in ("gradient_norm", "loss_scale", "loss"))
+    skipped = [step for step in scales if not math.isfinite(norms.get(step, 0))]
+    recent = sorted(scales)[len(scales) // 2 :]
+    if len(skipped) < 20 or len(set(skipped) & set(recent)) < 0.9 * len(recent):
+        return None
+    if not all(math.isfinite(losses.get(step, 0)) for step in recent):
+        return None
+    first, last = scales[min(scales)], scales[max(scales)]
+    advice = (
+        "The scale doesn't come down. Make the GradScaler once, before the loop, and call scaler.update() after each "
+        "step."
+        if last >= first
+        else "No scale helps, so an operation's derivative isn't finite, or overflows in float16. Mend that operation."
+    )
+    return warning(
+        "loss",
+        min(skipped),
+        f"The scaler has skipped {len(skipped):,} of {plural(len(scales), 'update')}, since their gradients aren't "
+        f"finite. Its scale went from {number(first)} to {number(last)}.",
+        advice,
+        "error",
+        basis=EXACT,
+        evidence={"skipped": len(skipped), "steps": len(scales), "last_scale": last},
+    )
+
+
+def _never_moved(evidence: Evidence) -> list[Parameter]:
+    latest = evidence.training.latest
+    return [one for one in latest.parameters.values() if not one.moved] if latest else []
+
+
+@rule(
+    "not-in-optimizer",
+    RuleKind.CAUSE,
+    "the optimizer doesn't hold some of the parameters",
+    priority=61,
+    proof=proofs.by("updates"),
+    explains=("frozen", "learning-rate", "overfit", "exploding-gradient", *STARVED),
+    is_local=True,
+)
+def not_in_optimizer(evidence: Evidence) -> Iterator[Finding]:
+    advice = (
+        "Build the optimizer after the model's last change, from all its parameters, or call add_param_group. "
+        "If they are meant to stay as they are, set requires_grad to False."
+    )
+    latest = evidence.training.latest
+    if latest is None or not latest.parameters:
+        pushed, moving = _unmoved_with_gradients(evidence)
+        if pushed and moving:
+            names, (first, *_, last) = [series[0].name for series in pushed], pushed[0]
+            message = (
+                f"{parameters_text(names)}: gradients arrive, but nothing changes from step {first.step:,} to "
+                f"{last.step:,}, while other weights do."
+            )
+            yield warning(names[0], first.step, message, advice, others=names[1:], basis=LIKELY)
+        return
+    if not latest.facts["totals"].get("updates"):
+        return
+    since = {
+        one.name: audit.step
+        for audit in evidence.training.audits[::-1]
+        for one in audit.parameters.values()
+        if one.gradient
+    }
+    left_out = [one for one in _never_moved(evidence) if one.held_by is None and one.name in since]
+    # What is kept in eval mode, as a teacher or a backbone is, isn't meant to learn.
+    in_training = [one for one in left_out if not one.is_evaluating]
+    is_all_evaluating = all(one.is_evaluating for one in latest.parameters.values())
+    if chosen := in_training or left_out:
+        names = _weights_first(chosen)
+        line = next(
+            (one["source"] for audit in evidence.training.audits for one in audit.optimizers if one.get("source")), None
+        )
+        yield warning(
+            names[0],
+            min(since[name] for name in names),
+            f"No optimizer holds {parameters_text(names)}. Gradients arrive there, and nothing has changed by step "
+            f"{latest.step:,}.",
+            advice,
+            "warning" if in_training or is_all_evaluating else "note",
+            others=names[1:],
+            basis=EXACT,
+            source=line,
+            evidence={"parameters": len(names), "values": sum(one.count for one in chosen)},
+        )
+
+
+def _weights_first(parameters: Sequence[Parameter]) -> list[str]:
+    return [one.name for one in sorted(parameters, key=lambda one: not one.is_matrix)]
+
+
+@rule(
+    "cut-off",
+    RuleKind.CAUSE,
+    "gradients don't reach some of the layers",
+    priority=30,
+    proof=proofs.by("updates"),
+    explains=("frozen", "learning-rate", "overfit", "router-collapse", "no-update", *STARVED),
+    is_local=True,
+)
+def cut_off(evidence: Evidence) -> Iterator[Finding]:
+    audits = evidence.audits()
+    cuts = [(audit.step, cut) for audit in audits for cut in audit.facts.get("probes", {}).get("cut", ())]
+    last, has_optimizer = audits[-1], bool(audits[-1].optimizers)
+    for step, cut in cuts:
+        later = [audit for audit in audits if audit.step >= step]
+        lost = [
+            one
+            for name in cut["parameters"]
+            if (one := last.parameters.get(name)) and (one.held_by or not has_optimizer) and not is_a_side_output(name)
+            if not any(own.gradient is not None or own.update for audit in later if (own := audit.parameters.get(name)))
+        ]
+        if not lost:
+            continue
+        names = _weights_first(lost)
+        reached = [
+            audit.step for audit in audits if getattr(audit.parameters.get(names[0]), "gradient", None) is not None
+        ]
+        how = "Look for detach(), .data, no_grad, item() or a trip through NumPy between these layers and the loss"
+        if not cut["has_gradients"]:
+            how = f"They run under no_grad{at_line(cut['source'])}. Take them out of that"
+        yield warning(
+            names[0],
+            step if reached else audits[0].step,
+            f"No gradient reaches {parameters_text(names)}. The model's output depends on that part, and it is meant "
+            "to learn, but the loss's graph doesn't lead back to it.",
+            f"{how}. If it is meant to stay as it is, set requires_grad to False.",
+            "note" if all(one.is_evaluating for one in lost) and not evidence.has_failed else "warning",
+            others=names[1:],
+            basis=EXACT,
+            source=cut["source"],
+            evidence={"parameters": len(names), "values": sum(one.count for one in lost)},
+        )
+        return
+
+
+@rule(
+    "wrong-mode",
+    RuleKind.CAUSE,
+    "dropout or batch norm runs in the wrong mode",
+    priority=31,
+    proof=proofs.by_curve("loss"),
+    explains=("batch-norm", "overfit", "loss-stalled", "loss-diverged", "dead-units", "non-finite", "learning-rate"),
+)
+def wrong_mode(evidence: Evidence) -> Iterator[Finding]:
+    evidence.audits(with_parameters=False)
+    if not evidence.training.has_rivals:
+        yield from _trained_in_eval_mode(evidence)
+        yield from _evaluated_in_training_mode(evidence)
+
+
+def _trained_in_eval_mode(evidence: Evidence) -> Iterator[Finding]:
+    training, latest = evidence.training, evidence.training.latest
+    learning = [one.name for one in latest.parameters.values() if one.moved] if latest else []
+    dropouts = {call["of"]: call["dropouts"] for _, call in training.probed("dropouts")}
+    changes = list(training.noted("in_eval_mode"))
+    ends = [step for step, _ in changes[1:]] + [latest.step + 1 if latest else 0]
+    for (step, resting), end in zip(changes, ends, strict=False):
+        layers = [
+            one
+            for one in resting["layers"]
+            if _holds_any(one["block"], learning) and (not one["is_norm"] or _holds_any(one["layer"], learning))
+        ]
+        by_function = [
+            one for call in resting["calls"] for one in dropouts.get(call, ()) if _holds_any(one["layer"], learning)
+        ]
+        if end - step > 1 and (layers or by_function):
+            named = list(
+                dict.fromkeys([one["layer"] for one in layers] or [one["source"] or "the model" for one in by_function])
+            )
+            has_norm = any(one["is_norm"] for one in layers)
+            effect = "batch norm uses old statistics and stops updating them" if has_norm else "dropout is off"
+            after = (
+                "after each evaluation"
+                if step > training.audits[0].step
+                else "before the loop. A loaded model may come in eval mode"
+            )
+            yield warning(
+                "loss",
+                step,
+                f"The model is trained in eval mode from step {step:,} to {end - 1:,}, so {effect}: "
+                f"{listing(named, 3)}.",
+                f"Call model.train() {after}.",
+                basis=EXACT,
+                source=resting["source"],
+                evidence={"layers": len(named)},
+            )
+            return
+
+
+def _holds_any(module: str, parameters: Sequence[str]) -> bool:
+    return any(not module or name.startswith(f"{module}.") for name in parameters)
+
+
+def _evaluated_in_training_mode(evidence: Evidence) -> Iterator[Finding]:
+    training, latest = evidence.training, evidence.training.latest
+    trained = {call["of"]: call for _, call in training.probed("dropouts")}
+    for step, look in training.evaluation_passes if latest and not training.is_weighted_by_rewards else ():
+        name = look["input"].get("of")
+        rounds = latest.facts["evaluations"].get(name, {}) if latest and name in trained else {}
+        wrong, right = rounds.get("in_training_mode", 0), rounds.get("in_eval_mode", 0)
+        # A pass at nearly every step makes targets or actions, and is no evaluation.
+        is_evaluation = evidence.evaluation_loss is not None or (
+            latest is not None and wrong + right <= latest.facts["totals"]["steps"] / 2
+        )
+        if not rounds or not is_evaluation:
+            continue
+        active = [one["layer"] for one in look["active"]] or [
+            one["source"] for one in trained[name]["dropouts"] if one["is_on"]
+        ]
+        if look["is_training"] and wrong > right and active:
+            has_norm = any(one["is_norm"] for one in look["active"])
+            effect = "batch norm learns from the held-out data" if has_norm else "dropout spoils the scores"
+            yield warning(
+                "loss",
+                step,
+                f"The model is evaluated in training mode{at_line(look['source'])}, so {effect}: "
+                f"{listing(list(dict.fromkeys(active)), 3)}. That holds for {wrong:,} of "
+                f"{plural(wrong + right, 'evaluation')}.",
+                "Call model.eval() before evaluating, and model.train() after. no_grad alone doesn't switch the mode.",
+                basis=EXACT,
+                source=look["source"],
+                evidence={"in_training_mode": wrong, "in_eval_mode": right},
+            )
+            return
+        if right and (stuck := trained[name].get("dropouts_in_evaluation")):
+            yield warning(
+                "loss",
+                step,
+                f"A dropout of {stuck[0]['p']:g}{at_line(stuck[0]['source'])} stays on in eval mode, and spoils the "
+                "scores.",
+                "Pass training=self.training to a functional dropout, or a dropout_p of 0 when evaluating.",
+                basis=EXACT,
+                source=stuck[0]["source"],
+                evidence={"p": stuck[0]["p"]},
+            )
+            return
+
+
+@rule(
+    "replicas-differ",
+    RuleKind.CAUSE,
+    "the workers' copies of the model drift apart",
+    priority=55,
+    proof=proofs.by("over-steps"),
+    explains=("overfit", "loss-stalled"),
+)
+def replicas_differ(evidence: Evidence) -> Iterator[Finding]:
+    copies: dict[int | None, dict[str, list[Tensor]]] = {}
+    for tensor, summary in evidence.statistics.items():
+        is_whole = not tensor.name.startswith("shards/") and not summary.non_finite
+        if (
+            tensor.role is Role.WEIGHT
+            and tensor.frame.worker
+            and is_whole
+            and tensor.frame.mode in (None, "train", "global")
+        ):
+            copies.setdefault(tensor.step, {}).setdefault(tensor.name, []).append(tensor)
+    shared = {
+        step: [own for own in by_name.values() if len(own) > 1 and len({one.shape for one in own}) == 1]
+        for step, by_name in copies.items()
+    }
+    if not any(shared.values()):
+        raise LacksData("the weights of several workers")
+    apart = {
+        step: [own for own in weights if not all(evidence.is_unchanged(own[0], one) for one in own[1:])]
+        for step, weights in shared.items()
+        if weights
+    }
+    steps = list(apart)
+    # A model that is split over workers has different weights under one name from the start, and keeps its norms alike.
+    began_alike = not apart[steps[0]]
+    if apart[steps[-1]] and (began_alike or len(apart[steps[-1]]) == len(shared[steps[-1]])):
+        step = next(step for step in steps if apart[step])
+        names, (one, other, *_) = [own[0].name for own in apart[steps[-1]]], apart[step][0]
+        yield warning(
+            names[0],
+            step,
+            f"{len(names):,} of {plural(len(shared[steps[-1]]), 'weight')} differ between {one.frame.worker} and "
+            f"{other.frame.worker}, {'by' if began_alike else 'already at'} step {step:,}. Each worker trains a model "
+            "of its own.",
+            "Their gradients aren't averaged. Call the DistributedDataParallel wrapper rather than its .module, "
+            "leave no_sync before the last backward, or all-reduce each grad in place."
+            if began_alike
+            else "Wrap the model in DistributedDataParallel, which starts all workers alike and averages gradients.",
+            others=names[1:],
+            basis=EXACT,
+            evidence={"weights": len(names)},
+        )

@@ -1,0 +1,239 @@
+"""Mistakes in the loss, told from its graph, or else by working it out again from the saved output and target."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+from tensorlib.core.text import number, shape_text
+from tensorlib.health import proofs
+from tensorlib.health.evidence import Evidence
+from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.readings import RECORDING, LacksData
+from tensorlib.health.rule import UPSET, RuleKind, at_line, rule, warning
+from tensorlib.health.training import Chain, Facts
+
+_MIMICKED = (*UPSET, "bad-labels", "weight-decay", "initialisation", "clipping")
+_REARRANGING = ("transpose", "permute", "t", "slice", "select")
+_WANTING_LOGITS = ("log_softmax", "softmax", "logsumexp")
+_LIKELIHOODS = ("binary_cross_entropy", "binary_cross_entropy_with_logits", "mse_loss", "smooth_l1_loss", "huber_loss")
+_PICKING = ("nll_loss", "gather", "index", "mul", "binary_cross_entropy", "log_softmax")
+_RAW = ("addmm", "mm", "bmm", "convolution")
+
+# For each mistake: what is wrong, and what to do.
+_INPUTS = {
+    "softmax": ("is given probabilities, and applies softmax to them again", "Give it the logits: remove the softmax"),
+    "sigmoid": ("wants logits, and is given a sigmoid's output, which is between 0 and 1", "Remove the sigmoid"),
+    "relu": ("wants logits, and is given a ReLU's output, which is never negative", "Remove the last ReLU"),
+    "sigmoid twice": (
+        "is given probabilities, and applies a sigmoid to them again",
+        "Give it the logits: remove the sigmoid",
+    ),
+    "no log": (
+        "wants log-probabilities, and is given other values",
+        "Use cross_entropy on the logits, or apply log_softmax",
+    ),
+    "over the batch": (
+        "is given a softmax over another axis than the classes",
+        "Take it over the classes: change the softmax's dim",
+    ),
+}
+
+
+def _by_form(evidence: Evidence, judge: Callable[[Chain], str]) -> tuple[int, Chain, str] | None:
+    verdicts = ((step, chain, judge(chain)) for step, chains in evidence.training.forms for chain in chains)
+    return next((one for one in verdicts if one[2]), None)
+
+
+def _by_values(evidence: Evidence, *mistakes: str) -> tuple[int | None, Facts] | None:
+    """Where the loss's graph wasn't recorded. Every save whose loss is recognised must agree."""
+    if evidence.training.forms:
+        return None
+    known = [(step, facts) for step, facts in evidence.saved_batches if "mistake" in facts]
+    if not known:
+        raise LacksData(f"{RECORDING}, or an output, a target and the loss that they give")
+    wrong = [(step, facts) for step, facts in known if facts["mistake"] in mistakes]
+    return (known[0][0], wrong[-1][1]) if len(wrong) > len(known) / 2 else None
+
+
+def _line(chain: Chain) -> str | None:
+    return next((link["source"] for link in reversed(chain) if "source" in link), None)
+
+
+def _is_over_the_batch(chain: Chain) -> bool:
+    for at, link in enumerate(chain):
+        above, shape = [one["operation"] for one in chain[:at]], link["shape"]
+        if "softmax" not in link["operation"] or len(shape) < 2 or set(above) & set(_REARRANGING):
+            continue
+        # A square matrix of similarities is rightly normalised both ways.
+        if link["dim"] == 0 and (above[-1:] == ["nll_loss"] or (shape[0] != shape[1] and set(above) & set(_PICKING))):
+            return True
+    return False
+
+
+def _wrong_input(chain: Chain) -> str:
+    if _is_over_the_batch(chain):
+        return "over the batch"
+    links = [link for link in chain if link["operation"] not in _REARRANGING]
+    for later, earlier in pairwise(links):
+        wanting, given = later["operation"], earlier["operation"]
+        if wanting in _WANTING_LOGITS and given in ("softmax", "sigmoid", "relu"):
+            return str(given)
+        if wanting in ("binary_cross_entropy_with_logits", "sigmoid", "log_sigmoid") and given in ("sigmoid", "relu"):
+            return "sigmoid twice" if given == "sigmoid" else "relu"
+        if wanting == "nll_loss" and given in (*_RAW, "softmax", "sigmoid", "relu"):
+            return "no log"
+    return ""
+
+
+@rule(
+    "loss-input",
+    RuleKind.CAUSE,
+    "the loss is given the wrong kind of output",
+    priority=40,
+    proof=proofs.by_curve("loss"),
+    explains=(*_MIMICKED, "loss-sign", "batch-mixing"),
+)
+def loss_input(evidence: Evidence) -> Iterator[Finding]:
+    if found := _by_form(evidence, _wrong_input):
+        step, chain, mistake = found
+        function = "sigmoid" if "sigmoid" in mistake else "relu" if mistake == "relu" else "softmax"
+        in_model = [call["lines"] for _, call in evidence.training.probed("lines")]
+        own = [link.get("source") for link in chain if link["operation"].endswith(function)][-1:]
+        line = next(
+            filter(
+                None,
+                [*own, *(lines.get(function) or lines.get("log_softmax") for lines in in_model if mistake != "no log")],
+            ),
+            _line(chain),
+        )
+        order = " → ".join(link["operation"] for link in reversed(chain[-4:]))
+        measured = f"Its graph runs {order}."
+    elif saved := _by_values(evidence, *_INPUTS):
+        step, line, mistake = saved[0] or 0, None, saved[1]["mistake"]
+        measured = f"That, worked out from {saved[1]['output']} and {saved[1]['target']['name']}, gives the saved loss."
+    else:
+        return
+    wrong, advice = _INPUTS[mistake]
+    name = evidence.loss.name if evidence.loss else "loss"
+    yield warning(name, step, f"The loss {wrong}. {measured}", f"{advice}{at_line(line)}.", basis=EXACT, source=line)
+
+
+def _broadcast(chain: Chain) -> str:
+    for at, (later, earlier) in enumerate(pairwise(chain)):
+        wide, narrow, above = later["shape"], earlier["shape"], [link["operation"] for link in chain[:at]]
+        count = narrow[0] if narrow else 0
+        if (
+            count < 2
+            or wide[:2] != [count, count]
+            or math.prod(wide) != count * math.prod(narrow)
+            or not later["is_alone"]
+        ):
+            continue
+        # A product with a matrix of pairs is meant where its rows are summed and worked on further.
+        is_only_averaged = set(above) <= {"mean", "sum", "neg", "add", "sub", "mul", "div", "minimum"}
+        is_of_all = all(link["shape"] in ([], wide) for link in chain[:at])
+        if is_of_all and (
+            later["operation"] in ("sub", "expand") or (later["operation"] == "mul" and is_only_averaged)
+        ):
+            return f"An output of {shape_text(narrow)} meets its targets as {shape_text(wide)}"
+    return ""
+
+
+@rule(
+    "loss-broadcast",
+    RuleKind.CAUSE,
+    "the loss compares every output with every target",
+    priority=41,
+    proof=proofs.by_curve("loss"),
+    explains=_MIMICKED,
+)
+def loss_broadcast(evidence: Evidence) -> Iterator[Finding]:
+    if found := _by_form(evidence, _broadcast):
+        step, line, shapes = found[0], _line(found[1]), found[2]
+    elif saved := _by_values(evidence, "broadcast"):
+        step, line = saved[0] or 0, None
+        shapes = "An output of {} meets targets of {}".format(*map(shape_text, saved[1]["shapes"]))
+    else:
+        return
+    yield warning(
+        evidence.loss.name if evidence.loss else "loss",
+        step,
+        f"{shapes}{at_line(line)}. Broadcasting compares every output with every target, so the model can only learn "
+        "their mean.",
+        "Give the output and the target one shape, with squeeze(-1) or unsqueeze(-1).",
+        basis=EXACT,
+        source=line,
+    )
+
+
+def _direction(chain: Chain) -> int:
+    """1 if the loss falls as the targets become likelier, -1 if it rises, and 0 if this chain doesn't tell."""
+    sign = 1
+    for link, following in zip(chain, [*chain[1:], {"operation": ""}], strict=True):
+        operation, after = link["operation"], following["operation"]
+        if operation in _LIKELIHOODS or (operation in ("pow", "abs") and after == "sub" and following.get("is_alone")):
+            return sign
+        if operation in ("log_softmax", "log_sigmoid") or (operation == "log" and after in ("softmax", "sigmoid")):
+            return -sign
+        if operation == "logsumexp" and after in _RAW:
+            return sign
+        sign *= link.get("sign", 0)
+    return 0
+
+
+@rule(
+    "loss-sign",
+    RuleKind.CAUSE,
+    "the loss has the wrong sign",
+    priority=42,
+    proof=proofs.by_curve("loss"),
+    explains=_MIMICKED,
+)
+def loss_sign(evidence: Evidence) -> Iterator[Finding]:
+    loss, training = evidence.loss, evidence.training
+    if loss is None:
+        raise LacksData("a training loss")
+    if loss.chases:
+        return
+    is_maximised = any(
+        group.get("maximize") for audit in training.audits[:1] for one in audit.optimizers for group in one["groups"]
+    )
+    course = f"It has gone from {number(loss.first, 3)} to {number(loss.late, 3)}."
+    for step, chains in training.forms:
+        directions = {_direction(chain) * (-1 if is_maximised else 1) for chain in chains} - {0}
+        if directions == {-1} and (loss.late > loss.first if is_maximised else loss.late < min(1.2 * loss.first, 0)):
+            line = next((link["source"] for chain in chains for link in chain if "source" in link), None)
+            advice = (
+                "Leave out the optimizer's maximize=True" if is_maximised else f"Turn the loss's sign{at_line(line)}"
+            )
+            message = f"The loss rewards wrong answers: the update makes the targets less likely. {course}"
+            yield warning(
+                loss.name, step, message, f"{advice}.", basis=EXACT, source=line, evidence={"last_loss": loss.late}
+            )
+            return
+    uphill = [
+        one.uphill for audit in training.audits[:4] for one in audit.parameters.values() if one.uphill is not None
+    ]
+    if (
+        uphill
+        and min(uphill) > 0.3
+        and not is_maximised
+        and loss.first > 0
+        and any(_direction(one) > 0 for _, chains in training.forms for one in chains)
+    ):
+        message = f"The updates go along the gradient, so they raise the loss. {course}"
+        yield warning(
+            loss.name, int(loss.steps[0]), message, "Subtract the gradient instead of adding it.", basis=EXACT
+        )
+    elif not training.forms and any(facts.get("mistake") == "sign" for _, facts in evidence.saved_batches):
+        message = f"The loss is the likelihood itself, so the update makes the targets less likely. {course}"
+        yield warning(loss.name, int(loss.steps[0]), message, "Turn its sign.", basis=EXACT)
+    elif len(loss.values) >= 5 and loss.late < -100 * max(abs(loss.first), 1) and loss.late < 1.5 * loss.middle:
+        message = f"The loss falls without bound, as one of the wrong sign does. {course}"
+        yield warning(
+            loss.name,
+            int(loss.steps[0]),
+            message,
+            "Check the sign of each of its terms.",
+            evidence={"last_loss": loss.late},
+        )

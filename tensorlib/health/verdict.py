@@ -1,0 +1,81 @@
+"""The one answer that a check leads with, and what that answer doesn't cover."""
+
+from dataclasses import dataclass
+
+from tensorlib.core.text import listing, plural
+from tensorlib.health.checking import Report
+from tensorlib.health.finding import EXACT, LIKELY
+from tensorlib.health.ranking import SEVERITIES, folded
+from tensorlib.health.rule import RuleKind
+from tensorlib.health.rulebook import RULES
+
+
+@dataclass(frozen=True)
+class Verdict:
+    level: str  # "error", "warning", "partial" where the check has gaps, or "clear".
+    headline: str
+    details: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return " ".join([self.headline, *self.details])
+
+
+def verdict_of(report: Report) -> Verdict:
+    serious = [(cause, effects) for cause, effects in folded(report.findings) if cause.severity != "note"]
+    gaps = _gaps(report)
+    if not serious:
+        return _without_alarms(report, gaps)
+    level = min((finding.severity for finding in report.findings), key=SEVERITIES.index)
+    first = serious[0][0]
+    further = f"{plural(len(serious) - 1, 'separate finding')} follow{'s' if len(serious) == 2 else ''}."
+    details = ((further,) if len(serious) > 1 else ()) + gaps
+    if first.kind == RuleKind.CAUSE:
+        lead = {EXACT: "The cause", LIKELY: "The likeliest cause"}.get(first.basis, "The cause that remains")
+        return Verdict(level, f"{lead}: {RULES[first.rule].title}.", details)
+    return Verdict(
+        level, f"{RULES[first.rule].title.capitalize()}, and no cause was found for that.", details + _search(report)
+    )
+
+
+def _gaps(report: Report) -> tuple[str, ...]:
+    gaps = [
+        f"{plural(len(report.skipped), 'part')} of the run couldn't be read." if report.skipped else "",
+        f"Passed over: {listing([what[0].lower() + what[1:] for what in report.passed_over], 2)}."
+        if report.passed_over
+        else "",
+        f"Muted: {listing(report.muted, 4)}." if report.muted else "",
+    ]
+    return tuple(filter(None, gaps))
+
+
+def _without_alarms(report: Report, gaps: tuple[str, ...]) -> Verdict:
+    if not set(report.checked) - {"unreadable"}:
+        return Verdict("partial", "Nothing was checked.", gaps)
+    notes = (f"{plural(len(report.findings), 'note')} may be worth knowing.",) if report.findings else ()
+    if gaps:
+        return Verdict("partial", "No warning, but not everything was checked.", gaps + notes)
+    return Verdict("clear", f"Nothing wrong was found by the {plural(len(report.checked), 'rule')} that apply.", notes)
+
+
+def _search(report: Report) -> tuple[str, ...]:
+    """What was ruled out, and what couldn't be."""
+    causes = [rule.id for rule in RULES.values() if rule.kind is RuleKind.CAUSE and rule.id != "unreadable"]
+    raised = {finding.rule for finding in report.findings}
+    cleared = [rule for rule in causes if rule in report.checked and rule not in raised]
+    open_ones = [rule for rule in causes if rule in report.unchecked]
+    lacking = sorted(
+        {report.unchecked[rule].removeprefix("needs ") for rule in open_ones}, key=lambda what: "recording" not in what
+    )
+    sentences = [
+        f"No sign of: {listing(cleared, 30)}." if cleared else "",
+        f"Telling {plural(len(open_ones), 'other cause')} would take {listing(lacking, 2)}." if open_ones else "",
+    ]
+    return tuple(filter(None, sentences))
+
+
+def what_was_not_checked(report: Report) -> list[str]:
+    """A sentence for each thing that rules lack."""
+    lacking: dict[str, list[str]] = {}
+    for rule, why in report.unchecked.items():
+        lacking.setdefault(why, []).append(rule)
+    return [f"{', '.join(rules)}: {why}".removesuffix(".") + "." for why, rules in lacking.items()]
