@@ -20,7 +20,8 @@ from tensorlib.health.rule import RuleKind, found, rule
 
 LARGE = Threshold("large_weight", 100)
 
-@rule("large", RuleKind.MECHANISM, priority=500, advice="Shrink it.", proof=proofs.by("histogram"), thresholds=(LARGE,))
+@rule("large", RuleKind.CAUSE, "a weight is large", priority=500, advice="Shrink it.", proof=proofs.by("histogram"),
+      thresholds=(LARGE,))
 def large(evidence):
     for series in evidence.series(Role.WEIGHT):
         if evidence[series[-1]].max > evidence.limits[LARGE]:
@@ -68,4 +69,6 @@ def test_a_rule_takes_one_file_and_a_format_two(tmp_path):
     assert (finding["rule"], finding["name"], finding["step"]) == ("large", "weight", 3)
     assert command("check", "run", "--set", "large_weight=200").returncode == 0
     assert command("export", "run", "--format", "html", "--out", ".").returncode == 0
-    assert "It is large.<br><small>Shrink it.</small></p><figure><img" in (tmp_path / "report.html").read_text("utf-8")
+    assert "It is large.<br><b>What to do:</b> Shrink it.</p><figure><img" in (tmp_path / "report.html").read_text(
+        "utf-8"
+    )

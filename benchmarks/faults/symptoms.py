@@ -1,4 +1,4 @@
-"""Small real training runs: one for each rule, with its fault planted in the training code, and healthy ones."""
+"""Small real training runs: one for each rule about a symptom, recorded by `Recorder`, and healthy ones."""
 
 import contextlib
 from collections.abc import Callable
@@ -220,15 +220,3 @@ HEALTHY = {
 
 def _with_gradient_times(loss, factor):
     return loss.detach() + factor * (loss - loss.detach())
-
-
-def measure(folder):
-    torch.set_num_threads(1)
-    for rule, (fault, training) in FAULTS.items():
-        rules = [[finding.rule for finding in training.run(folder / f"{rule}{seed}", seed)] for seed in range(3)]
-        found, first = sum(rule in own for own in rules), sum(own[:1] == [rule] for own in rules)
-        yield f"{rule}: {fault}", f"found in {found} of 3 seeds, first in {first}"
-    for at, (name, training) in enumerate(HEALTHY.items()):
-        findings = [finding for seed in range(3) for finding in training.run(folder / f"healthy{at}_{seed}", seed)]
-        alarms = [finding.message for finding in findings if finding.severity != "note"]
-        yield f"healthy: {name}", f"{len(alarms)} warnings or errors in 3 seeds {' '.join(alarms)}"

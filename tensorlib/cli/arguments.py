@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensorlib.cli import analyse, serve, write
-from tensorlib.cli.record import record
+from tensorlib.cli.run_script import record
 from tensorlib.core.meaning import TASKS
 from tensorlib.core.run import MODES
 from tensorlib.export.npy_files import EXPORT_DTYPES

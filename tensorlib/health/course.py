@@ -34,6 +34,7 @@ class Course:
     limits: Thresholds
     chance: float | None = None  # The loss of a model that ignores its input, where the loss's form is known.
     learnable: float = 1  # The share of chance that a good model takes off. Much of a text can't be foreseen.
+    patience: int = LEAST_STEPS  # The steps that it may take to leave chance. With many classes, that is more.
     chases: bool = False  # Whether its target moves, as in a GAN, so that its level says little.
 
     @cached_property
@@ -81,7 +82,7 @@ class Course:
     def is_at_chance(self) -> bool:
         """Whether it has come to rest no lower than chance."""
         least = self.limits[STALLED_FALL]
-        if self.progress is None or not self.is_long or self.late < 0:
+        if self.progress is None or not self.is_long or self.late < 0 or self.steps[-1] - self.steps[0] < self.patience:
             return False
         return self.progress < 2 * least and self.middle - self.late <= least * abs(self.middle)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,14 @@ from tensorlib.semantics import names
 Batch = tuple[int | None, Facts]  # A step, and what is known of its inputs and targets.
 
 _MOST_SAVED_BATCHES = 8
-_LEARNABLE_OF_TEXT = 0.4
+_LEARNABLE_OF_TEXT, _LEAST_VOCABULARY = 0.4, 20
+
+
+class Labels(NamedTuple):
+    step: int
+    size: int
+    mean: float
+    spread: float
 
 
 class Evidence(Readings):
@@ -55,10 +63,16 @@ class Evidence(Readings):
     @cached_property
     def loss(self) -> Course | None:
         chases = self.training.has_rivals or self.training.is_weighted_by_rewards
+        if self._bare_loss is None:
+            return None
+        loss = replace(self._bare_loss, chance=self._chance, chases=chases)
         batch = next((facts for _, facts in self.batches if "target" in facts and facts.get("input")), None)
-        is_text = batch is not None and not batch["input"]["is_float"] and batch["target"]["classes"] >= 20
-        learnable = _LEARNABLE_OF_TEXT if is_text else 1
-        return self._bare_loss and replace(self._bare_loss, chance=self._chance, learnable=learnable, chases=chases)
+        if batch is None:
+            return loss
+        classes, given = batch["target"]["classes"], batch["input"]
+        if not given["is_float"] and len(given["shape"]) == 2 and classes >= _LEAST_VOCABULARY:
+            return replace(loss, learnable=_LEARNABLE_OF_TEXT)
+        return replace(loss, patience=2 * classes)
 
     @cached_property
     def evaluation_loss(self) -> Course | None:
@@ -94,20 +108,16 @@ class Evidence(Readings):
         return [(step, facts["target"]) for step, facts in self.batches if "target" in facts]
 
     @cached_property
-    def label_statistics(self) -> list[tuple[int, float, float]]:
-        """The step, the mean and the deviation of each batch's labels, where each sample has one."""
-        spreads = dict(self.training.noted("label_spread"))
-        if spreads:
-            return [
-                (step, mean, spreads[step])
-                for step, mean in self.training.noted("label_mean")
-                if step < self.breakage.first_step
+    def label_statistics(self) -> list[Labels]:
+        """Of each batch in which a sample has one label."""
+        if self.training.audits:
+            counts, spreads = (dict(self.training.noted(key)) for key in ("label_count", "label_spread"))
+            means = [
+                (step, mean) for step, mean in self.training.noted("label_mean") if step < self.breakage.first_step
             ]
-        saved = next(
-            (series for series in self.series(Role.TARGET) if len(series[0].shape) == 1 and series[0].subrole is None),
-            [],
-        )
-        return [(one.step or 0, self[one].mean or 0.0, self[one].std or 0.0) for one in saved]
+            return [Labels(step, int(counts[step]), mean, spreads[step]) for step, mean in means]
+        saved = next((own for own in self.series(Role.TARGET) if len(own[0].shape) == 1 and own[0].subrole is None), [])
+        return [Labels(one.step or 0, one.shape[0], self[one].mean or 0.0, self[one].std or 0.0) for one in saved]
 
     @cached_property
     def _chance(self) -> float | None:
@@ -155,10 +165,13 @@ class Evidence(Readings):
     def _is_held_back(self) -> bool:
         """Whether the loss has fallen, while most of the model is frozen on purpose. It may then go no further."""
         loss, latest = self.loss, self.training.latest
-        if loss is None or latest is None or loss.late > 0.97 * loss.smooth[0] or not latest.parameters:
+        if loss is None or loss.late > 0.97 * loss.smooth[0]:
             return False
-        total = sum(math.prod(series[0].shape) for series in self.series(Role.WEIGHT))
-        return sum(one.count for one in latest.parameters.values()) < total / 2
+        total, with_gradients = (
+            sum(math.prod(own[0].shape) for own in self.series(role)) for role in (Role.WEIGHT, Role.GRADIENT)
+        )
+        trained = sum(one.count for one in latest.parameters.values()) if latest else with_gradients
+        return 0 < trained < total / 2
 
     @cached_property
     def looks_fresh(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tensorlib.health.finding import BASES, EXACT, LIKELY, REMAINING, Finding
+from tensorlib.health.finding import BASES, EXACT, REMAINING, Finding
 from tensorlib.health.rule import RuleKind
 from tensorlib.health.rulebook import RULES
 
@@ -78,9 +78,8 @@ def _is_in_time(cause: Finding, effect: Finding) -> bool:
 def _explains(cause: Finding, effect: Finding, its_place: Place, effects_place: Place) -> bool:
     if cause is effect or cause.severity == "note" or not _is_in_time(cause, effect):
         return False
-    if effect.kind == RuleKind.CAUSE and (
-        effect.severity == "note" or (effect.basis == EXACT and cause.basis == LIKELY)
-    ):
+    is_sure = effect.basis == EXACT and effect.rule not in RULES[cause.rule].accounts_for
+    if effect.kind == RuleKind.CAUSE and (effect.severity == "note" or is_sure):
         return False
     if not RULES[cause.rule].is_local or not effects_place.layers or its_place.layers & effects_place.layers:
         return True

@@ -51,6 +51,7 @@ class Rule:
     proof: Prove  # The figure that holds the fault.
     thresholds: tuple[Threshold, ...]
     explains: tuple[str, ...]  # The rules whose faults this one's can bring about later on.
+    accounts_for: tuple[str, ...]  # The same for causes that were found for sure, which otherwise stand alone.
     explained_in_layer_by: tuple[str, ...]  # The rules whose fault in the same layer accounts for this one's.
     shows_before_its_cause: bool
     is_local: bool  # Whether it explains only what the network leads to from its own layers.
@@ -66,6 +67,7 @@ def rule(
     proof: Prove,
     thresholds: tuple[Threshold, ...] = (),
     explains: tuple[str, ...] = (),
+    accounts_for: tuple[str, ...] = (),
     explained_in_layer_by: tuple[str, ...] = (),
     shows_before_its_cause: bool = False,
     is_local: bool = False,
@@ -80,7 +82,8 @@ def rule(
         advice,
         proof,
         thresholds,
-        explains,
+        (*explains, *accounts_for),
+        accounts_for,
         explained_in_layer_by,
         shows_before_its_cause,
         is_local,

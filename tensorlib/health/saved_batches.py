@@ -56,6 +56,7 @@ def described(beside: Sequence[Tensor], loss: float | None) -> dict[str, Any]:
             if fitting:
                 # Near the start several may fit, and then none is a mistake for sure.
                 one = min(fitting, key=lambda candidate: bool(candidate.mistake))
+                facts |= {"mistake": one.mistake} if len({candidate.mistake for candidate in fitting}) == 1 else {}
                 classes = predicted.size // labels.size if one.form == "classes" else 0
                 facts["target"] = batches.of_target(one.form, labels, classes) | {
                     "loss": abs(one.value),
@@ -63,7 +64,6 @@ def described(beside: Sequence[Tensor], loss: float | None) -> dict[str, Any]:
                 }
                 facts |= {
                     "terms": 1,
-                    "mistake": one.mistake,
                     "output": output.name,
                     "shapes": [output.shape, target.shape],
                 }

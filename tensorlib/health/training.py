@@ -84,11 +84,11 @@ class Audit:
 
 
 class Training:
-    """That of the first worker."""
+    """That of one worker: by default, the first."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, worker: str | None = None) -> None:
         self._run = run
-        self.worker = next(iter(sorted(log.worker for log in run.logs if not log.prefix)), None)
+        self.worker = worker or next(iter(sorted(log.worker for log in run.logs if not log.prefix)), None)
         self._facts = run.all_facts(self.worker)
 
     def noted(self, key: str, mode: str = "train") -> Iterator[tuple[int, Any]]:
@@ -135,7 +135,7 @@ class Training:
     @cached_property
     def has_rivals(self) -> bool:
         """Whether several optimizers follow losses of their own, as in a GAN or an actor and its critic."""
-        return any(len(audit.optimizers) > 1 and audit.facts["backwards_in_step"] > 1 for audit in self.audits)
+        return self.latest is not None and self.latest.facts["totals"].get("turns", 0) >= 3
 
     @cached_property
     def is_weighted_by_rewards(self) -> bool:

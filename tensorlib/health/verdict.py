@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tensorlib.core.text import listing, plural
 from tensorlib.health.checking import Report
-from tensorlib.health.finding import EXACT, LIKELY
+from tensorlib.health.finding import EXACT
 from tensorlib.health.ranking import SEVERITIES, folded
 from tensorlib.health.rule import RuleKind
 from tensorlib.health.rulebook import RULES
@@ -29,12 +29,11 @@ def verdict_of(report: Report) -> Verdict:
     first = serious[0][0]
     further = f"{plural(len(serious) - 1, 'separate finding')} follow{'s' if len(serious) == 2 else ''}."
     details = ((further,) if len(serious) > 1 else ()) + gaps
-    if first.kind == RuleKind.CAUSE:
-        lead = {EXACT: "The cause", LIKELY: "The likeliest cause"}.get(first.basis, "The cause that remains")
-        return Verdict(level, f"{lead}: {RULES[first.rule].title}.", details)
-    return Verdict(
-        level, f"{RULES[first.rule].title.capitalize()}, and no cause was found for that.", details + _search(report)
-    )
+    title = RULES[first.rule].title
+    if first.kind != RuleKind.CAUSE:
+        return Verdict(level, f"{title.capitalize()}, and no cause was found for that.", details + _search(report))
+    is_measured = first.basis == EXACT or first.rule == "non-finite"
+    return Verdict(level, f"{title[0].upper()}{title[1:]}." if is_measured else f"Most likely, {title}.", details)
 
 
 def _gaps(report: Report) -> tuple[str, ...]:

@@ -17,11 +17,12 @@ from tensorlib.recorder.copies import quietly
 from tensorlib.recorder.experiments import Experiments
 from tensorlib.recorder.model_state import Owned, owned_by
 from tensorlib.recorder.models import Models, parameters_of
+from tensorlib.recorder.modes import Passes
 from tensorlib.recorder.movement import Movement, sample_of
 from tensorlib.recorder.norms import Norms
-from tensorlib.recorder.passes import Passes
 from tensorlib.recording.writer import Writer
 
+_MOST_ACCUMULATED = 64
 _MOST_BACKWARDS = 8  # Those of one step that are looked at.
 
 
@@ -54,7 +55,9 @@ class Auditor:
         self._last: int | None = None
         self._totals: Counter[str] = Counter()
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
-        self._updated: set[int] = set()
+        self._updated: set[int] = set()  # The ids of the optimizers that have updated since the last backward.
+        self._updated_at: dict[int, int] = {}
+        self._leader: int | None = None
         self._witness: tuple[weakref.ref[torch.Tensor], torch.Tensor] | None = None
         self._form: object = None
         self.unloaded: list[dict[str, Any]] = []
@@ -79,15 +82,15 @@ class Auditor:
         self.finish()
         self._totals["backwards"] += 1
         if is_due and self._audit is None:
-            self._audit = _Audit(self._trained(), self._updated | self._updated_by_hand(), dict(self._optimizers))
+            self._audit = _Audit(self._trained(), self._just_updated(), dict(self._optimizers))
             self._movement.before_update(self._audit.trained)
-        self._updated = set() if len(self._optimizers) < 2 else self._updated
+        self._updated = set()
         audit = self._audit
         if audit is None:
             return
         audit.backwards += 1
-        audit.evaluating = facts.evaluating_layers(self._models)
         if audit.backwards <= _MOST_BACKWARDS:
+            audit.evaluating = facts.evaluating_layers(self._models)
             audit.left_over.append(Norms.of(self._models.parameters()))
         if calls and audit.backwards == 1:
             with self._writer.guarded("Reading the loss's form"), quietly():
@@ -97,10 +100,12 @@ class Auditor:
                 self._form = form
                 audit.noted["batch"] = self._experiments.of_batch(calls, losses)
 
-    def _updated_by_hand(self) -> set[int]:
+    def _just_updated(self) -> set[int]:
         """Without an optimizer, the id 0 stands for the user's own code."""
+        if len(self._optimizers) > 1:
+            return {key for key, steps in self._updated_at.items() if steps >= self._steps - 1}
         if self._witness is None or (parameter := self._witness[0]()) is None:
-            return set()
+            return self._updated
         return set() if torch.equal(sample_of(parameter), self._witness[1]) else {0}
 
     def after_backward(self, norms: Norms | None) -> None:
@@ -124,8 +129,13 @@ class Auditor:
         if "param_groups" not in vars(optimizer):
             return
         self.know(optimizer)
-        self._totals["updates"] += id(optimizer) not in self._updated
+        # A scaler tells of an update before its optimizer does.
+        self._totals["updates"] += id(optimizer) not in self._updated or not self._totals["backwards"]
+        if not self._updated:  # Rivals take turns to follow a backward, while partners follow the same one.
+            self._totals["turns"] += self._leader not in (None, id(optimizer))
+            self._leader = id(optimizer)
         self._updated.add(id(optimizer))
+        self._updated_at[id(optimizer)] = self._steps
         if self._audit is None:
             return
         self._audit.optimizers[id(optimizer)] = optimizer
@@ -157,20 +167,23 @@ class Auditor:
         self._steps, self._last = self._steps + 1, step
         self.passes.in_training_mode = []
 
-    def finish(self) -> None:
+    def finish(self, anyway: bool = False) -> None:
         """Once the next step begins, the update is over, whoever made it."""
         audit = self._audit
         if audit is None or audit.step is None:
             return
+        # A user may count each batch of an accumulation as a step, and the audit then goes on until their update.
+        if self._totals["updates"] and not audit.updates and audit.backwards < _MOST_ACCUMULATED and not anyway:
+            return
         self._audit = None
         with self._writer.guarded("Auditing a step"):
             noted = self._state(audit) | self._counts() | audit.noted | {"checksum": self._movement.checksum()}
-            noted |= {"backwards_in_step": audit.backwards, "uncleared": self._uncleared(audit)}
+            noted |= {"uncleared": self._uncleared(audit)}
             self._writer.log(audit.step, "train", {}, {"audit": noted})
 
     def close(self) -> None:
         """A script's model and optimizer may be gone by now, and then the last audit stands for the end."""
-        self.finish()
+        self.finish(anyway=True)
         if self._last is not None:
             rows = self._movement.rows(self._trained(), with_update=False)
             self._writer.log(self._last, "train", {}, {"ending": {"parameters": rows} | self._counts()})

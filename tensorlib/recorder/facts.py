@@ -80,15 +80,16 @@ def of_loading(given: int, missing: Sequence[str], unexpected: Sequence[str]) ->
     return {"given": given, "missing": len(missing), "unexpected": len(unexpected), **examples}
 
 
-def of_batch(calls: Sequence[Call], losses: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+def of_batch(calls: Sequence[Call], losses: Sequence[torch.Tensor]) -> dict[str, Number]:
     """A few numbers, none of which waits for the device."""
     found = next((call.main_input for call in reversed(calls) if call.module is calls[0].module), None)
     if found is None or found[1].layout is not torch.strided:
         return {}
-    numbers = {"input_fingerprint": _fingerprint(found[1])}
+    numbers: dict[str, Number] = {"input_fingerprint": _fingerprint(found[1])}
     labels = loss_form.labels_of(losses)
     if labels is not None and labels.numel() in found[1].shape[:2]:
         numbers["label_spread"], numbers["label_mean"] = torch.std_mean(local(labels).float(), correction=0)
+        numbers["label_count"] = labels.numel()
     return numbers
 
 

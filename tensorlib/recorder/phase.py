@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tensorlib.recorder.calls import Call
+from tensorlib.recorder.devices import Number
 from tensorlib.recorder.loss_graph import LossCode
 from tensorlib.recorder.models import Model
 from tensorlib.recorder.tap import Tap
@@ -30,7 +31,7 @@ class Phase:
     passed: dict[str, torch.Tensor] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     modes: dict[str, Any] = field(default_factory=dict)  # Facts that are logged whether or not the step is saved.
-    sampled: dict[str, torch.Tensor] = field(default_factory=dict)  # Likewise, but still on the device.
+    sampled: dict[str, Number] = field(default_factory=dict)  # Likewise, but still on the device.
     fault: str = ""
     _bytes: int = 0
 

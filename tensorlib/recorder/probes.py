@@ -67,7 +67,7 @@ class _Onlooker(TorchFunctionMode):
             self.dropouts.append(self._here() | {"p": float(given["dropout_p"]), "is_on": True})
         elif name == "batch_norm" and len(args) > 2:
             self._note_norm(args[0], args[1], args[2], given)
-        elif name in _LAYERS and not self.first_layer:
+        elif name in _LAYERS and not self.first_layer and "embedding" not in self.functions:
             values = args[name == "addmm"].float()
             self.first_layer = {"mean": float(values.mean()), "std": float(values.std(correction=0))}
         elif name in _ENDINGS:
@@ -272,5 +272,5 @@ def _shaken(parameter: torch.Tensor) -> torch.Tensor:
 
 def _are_alike(before: Sequence[torch.Tensor], after: Sequence[torch.Tensor]) -> bool:
     return all(
-        a.shape == b.shape and torch.allclose(a, b, 1e-3, 1e-5, True) for a, b in zip(before, after, strict=False)
+        a.shape == b.shape and torch.allclose(a, b, 1e-6, 1e-8, True) for a, b in zip(before, after, strict=False)
     )

@@ -13,6 +13,7 @@ from tensorlib.semantics.axes import channel_axis
 from tests.support.files import save_all
 
 rng = np.random.default_rng(0)
+CAUSES = {"frozen": "not-in-optimizer", "loss-diverged": "learning-rate", "loss-stalled": "bad-labels"}
 
 
 def check(folder, series, **options):
@@ -26,7 +27,7 @@ def brief(findings):
 
 
 def test_every_rule_has_a_planted_fault_and_explains_only_real_rules():
-    assert RULES.keys() == FAULTS.keys()
+    assert {one.id for one in RULES.values() if one.kind != "cause"} - FAULTS.keys() == {"loss-too-good"}
     assert {other for one in RULES.values() for other in (*one.explains, *one.explained_in_layer_by)} <= RULES.keys()
 
 
@@ -39,10 +40,11 @@ def test_no_rule_depends_on_another_having_run():
 
 @pytest.mark.parametrize("rule", FAULTS)
 @pytest.mark.slow
-def test_a_planted_fault_is_found_and_ranked_first(rule, tmp_path):
+def test_a_planted_symptom_is_found_first_or_beneath_its_cause(rule, tmp_path):
     torch.set_num_threads(1)
     findings = FAULTS[rule][1].run(tmp_path)
-    assert findings[0].rule == rule
+    assert findings[0].rule == CAUSES.get(rule, rule)
+    assert rule in [finding.rule for finding in findings if finding.cause in (None, 0)]
     proof = of_findings.proving(Selection(tensorlib.open(tmp_path)), findings[0])
     assert (proof.title.subject, pictures.png_of(proof)[1:4]) == (findings[0].name, b"PNG")
     assert all(finding.cause is None or findings[finding.cause].cause is None for finding in findings)
@@ -73,6 +75,7 @@ def test_the_demo():
     assert tensorlib.check(tensorlib.open("demo:healthy")) == []
     assert brief(finding for finding in tensorlib.check(tensorlib.open("demo:faulty")) if finding.cause is None) == [
         ("non-finite", "error", "activations/compress", 1290),
+        ("wrong-mode", "warning", "loss", 1001),
         ("dead-channels", "warning", "block1.conv.weight", 400),
         ("frozen", "warning", "block2.conv.weight", 600),
     ]
@@ -116,7 +119,11 @@ def test_reductions_alone_are_enough(tmp_path):
             model(torch.randn(8, 4)).sum().backward()
             recorder.step()
             optimizer.step()
-    assert brief(tensorlib.check(tensorlib.open(tmp_path))) == [("frozen", "warning", "0.weight", 0)]
+            model.zero_grad()
+    assert [(one.rule, one.name, one.step) for one in tensorlib.check(tensorlib.open(tmp_path))] == [
+        ("not-in-optimizer", "0.weight", 0),
+        ("frozen", "0.weight", 0),
+    ]
 
 
 def test_the_command_gives_the_same_with_an_exit_status(cli, tmp_path):
@@ -128,7 +135,8 @@ def test_the_command_gives_the_same_with_an_exit_status(cli, tmp_path):
     assert {"rule", "severity", "name", "step", "channels", "message", "cause"} <= result.json["findings"][0].keys()
     assert cli("check", tmp_path, "--fail-on", "warning").status == 1
     assert cli("check", tmp_path, "--fail-on", "note", "--set", "diverged_growth=50").status == 0
-    assert "Not checked: frozen" in cli("check", tmp_path, "--mute", "loss-diverged").out
+    assert "frozen" in result.json["unchecked"]
+    assert "Muted: loss-diverged" in cli("check", tmp_path, "--mute", "loss-diverged").out
     assert cli("check", tmp_path, "--mute", "typo").status == cli("check", tmp_path, "--set", "a=1").status == 2
 
 

@@ -36,7 +36,8 @@ def test_an_error_box_fails_a_test(tmp_path):
 
 def test_the_overview_leads_with_the_answer():
     app = opened("overview", step=1290)
-    assert "NaN first appears at step 1,290, in the output of compress" in app.main.markdown[0].value
+    assert "Values stop being finite" in app.main.markdown[0].value
+    assert "NaN first appears at step 1,290, made by sqrt in compress" in app.main.markdown[1].value
     rows = {row["name"]: row for row in app.figures["tensors"].rows()}
     values = tensorlib.open("demo:faulty").read("activations/compress", 1290)
     assert rows["activations/compress"]["nan"] == np.isnan(values).sum() > 0
@@ -153,6 +154,14 @@ def test_the_proof_holds_the_fault_in_the_app_and_in_the_report(name, values, ke
 
     assert holds(in_app)
     assert plain_text.as_csv(in_app.rows()) == plain_text.as_csv(in_report.rows())
+
+
+def test_a_mistake_in_the_loop_is_shown_on_the_losss_curve():
+    run = tensorlib.open("demo:faulty")
+    (finding,) = [one for one in tensorlib.check(run) if one.rule == "wrong-mode"]
+    page, place = findings.link_to_proof(run, finding)
+    figure = opened(page, **place).figures["proof"]
+    assert (figure.marks[1001], figure.lines[0].ys[:1290]) == ("finding", run.curve("loss")[1][:1290].tolist())
 
 
 def test_a_frozen_weight_is_proved_by_its_updates():

@@ -12,10 +12,14 @@ from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, LIKELY, Finding
 from tensorlib.health.readings import RECORDING, LacksData, Series
 from tensorlib.health.rule import STARVED, UPSET, RuleKind, at_line, parameters_text, rule, warning
-from tensorlib.health.training import Parameter
+from tensorlib.health.training import Parameter, Training
 from tensorlib.semantics.names import is_a_side_output, parameter_of
 
-_LEAST_BACKWARDS, _LEAST_ACCUMULATED = 4, 64
+_LEAST_BACKWARDS, _LEAST_ACCUMULATED = 4, 32
+_NOT_AVERAGED = (
+    "Their gradients aren't averaged. Call the DistributedDataParallel wrapper rather than its .module, leave "
+    "no_sync before the last backward, or all-reduce each grad in place."
+)
 
 
 @rule(
@@ -70,11 +74,23 @@ def _unmoved_with_gradients(evidence: Evidence) -> tuple[list[Series], int]:
     "the weights are never updated",
     priority=60,
     proof=proofs.by_curve("loss"),
-    explains=(*UPSET, "clipping", "updates-lost", "batch-norm"),
+    explains=(*UPSET, "batch-norm"),
+    accounts_for=("non-finite", "updates-lost", "clipping"),
 )
 def no_update(evidence: Evidence) -> Iterator[Finding]:
     training = evidence.training
     latest = training.latest
+    totals = next((ending["totals"] for _, ending in training.noted("ending")), {})
+    if (
+        totals.get("updates", 0) >= _LEAST_BACKWARDS
+        and not totals.get("backwards")
+        and not training.curve("gradient_norm")
+    ):
+        message = (
+            f"The optimizer took {plural(totals['updates'], 'step')} without any gradient: backward is never called."
+        )
+        yield warning("loss", 0, message, "Call loss.backward() before optimizer.step().", basis=EXACT)
+        return
     if latest is None or not latest.parameters:
         pushed, moving = _unmoved_with_gradients(evidence)
         if pushed and not moving:
@@ -108,7 +124,7 @@ def no_update(evidence: Evidence) -> Iterator[Finding]:
     elif pushed_names and not updates and not any(one.moved for one in latest.parameters.values()):
         # Few backward passes whose gradients are kept may be the start of one accumulated batch.
         were_cleared = latest.facts["totals"]["steps"] > 1 and latest.optimizers
-        if backwards >= (_LEAST_BACKWARDS if were_cleared else _LEAST_ACCUMULATED // 2):
+        if backwards >= (_LEAST_BACKWARDS if were_cleared else _LEAST_ACCUMULATED):
             line = training.audits[0].facts.get("batch", {}).get("source")
             yield warning(
                 "loss",
@@ -221,8 +237,9 @@ def _weights_first(parameters: Sequence[Parameter]) -> list[str]:
     "gradients don't reach some of the layers",
     priority=30,
     proof=proofs.by("updates"),
-    explains=("frozen", "learning-rate", "overfit", "router-collapse", "no-update", *STARVED),
+    explains=("frozen", "learning-rate", "overfit", "router-collapse", *STARVED),
     is_local=True,
+    accounts_for=("no-update",),
 )
 def cut_off(evidence: Evidence) -> Iterator[Finding]:
     audits = evidence.audits()
@@ -266,7 +283,7 @@ def cut_off(evidence: Evidence) -> Iterator[Finding]:
     "dropout or batch norm runs in the wrong mode",
     priority=31,
     proof=proofs.by_curve("loss"),
-    explains=("batch-norm", "overfit", "loss-stalled", "loss-diverged", "dead-units", "non-finite", "learning-rate"),
+    explains=("batch-norm", "overfit", "loss-stalled", "loss-diverged", "dead-units", "learning-rate"),
 )
 def wrong_mode(evidence: Evidence) -> Iterator[Finding]:
     evidence.audits(with_parameters=False)
@@ -291,10 +308,11 @@ def _trained_in_eval_mode(evidence: Evidence) -> Iterator[Finding]:
             one for call in resting["calls"] for one in dropouts.get(call, ()) if _holds_any(one["layer"], learning)
         ]
         if end - step > 1 and (layers or by_function):
+            has_norm = any(one["is_norm"] for one in layers)
+            layers = [one for one in layers if one["is_norm"] == has_norm]
             named = list(
                 dict.fromkeys([one["layer"] for one in layers] or [one["source"] or "the model" for one in by_function])
             )
-            has_norm = any(one["is_norm"] for one in layers)
             effect = "batch norm uses old statistics and stops updating them" if has_norm else "dropout is off"
             after = (
                 "after each evaluation"
@@ -394,6 +412,8 @@ def replicas_differ(evidence: Evidence) -> Iterator[Finding]:
         if weights
     }
     steps = list(apart)
+    if not apart[steps[-1]]:
+        yield from _apart_in_audits(evidence, shared[steps[-1]][0], steps[-1] or 0)
     # A model that is split over workers has different weights under one name from the start, and keeps its norms alike.
     began_alike = not apart[steps[0]]
     if apart[steps[-1]] and (began_alike or len(apart[steps[-1]]) == len(shared[steps[-1]])):
@@ -405,11 +425,20 @@ def replicas_differ(evidence: Evidence) -> Iterator[Finding]:
             f"{len(names):,} of {plural(len(shared[steps[-1]]), 'weight')} differ between {one.frame.worker} and "
             f"{other.frame.worker}, {'by' if began_alike else 'already at'} step {step:,}. Each worker trains a model "
             "of its own.",
-            "Their gradients aren't averaged. Call the DistributedDataParallel wrapper rather than its .module, "
-            "leave no_sync before the last backward, or all-reduce each grad in place."
+            _NOT_AVERAGED
             if began_alike
             else "Wrap the model in DistributedDataParallel, which starts all workers alike and averages gradients.",
             others=names[1:],
             basis=EXACT,
             evidence={"weights": len(names)},
         )
+
+
+def _apart_in_audits(evidence: Evidence, copies: list[Tensor], alike_at: int) -> Iterator[Finding]:
+    """A run may end before its second save."""
+    one, other = (Training(evidence.run, tensor.frame.worker) for tensor in copies[:2])
+    sums = {audit.step: audit.facts["checksum"] for audit in other.audits if audit.step > alike_at}
+    steps = [audit.step for audit in one.audits if abs(sums.get(audit.step, math.nan) - audit.facts["checksum"]) > 0]
+    if steps and steps[-1] == max(sums):
+        message = f"The weights of {one.worker} and {other.worker} differ from step {steps[0]:,} on."
+        yield warning(copies[0].name, steps[0], message, _NOT_AVERAGED, basis=EXACT)

@@ -31,7 +31,8 @@ def _output_name(evidence: Evidence) -> str:
     "the model mixes the samples of a batch",
     priority=20,
     proof=proofs.by_curve("loss"),
-    explains=(*STARVED, "overfit", "learning-rate", "sees-future", "weight-decay", "dead-units"),
+    explains=(*STARVED, "overfit", "learning-rate", "weight-decay", "dead-units"),
+    accounts_for=("sees-future",),
 )
 def batch_mixing(evidence: Evidence) -> Iterator[Finding]:
     probes = [(step, call) for step, call in evidence.training.probed("mixing") if call["mixing"]]
@@ -150,7 +151,7 @@ def batch_norm(evidence: Evidence) -> Iterator[Finding]:
     if not measured:
         raise LacksData(f"{RECORDING} with batch norm, of 32 steps or more")
     step, norms = measured[-1]
-    limit, seen = evidence.limits[STALE_GAP], step - audits[0].step
+    limit, seen = evidence.limits[STALE_GAP], audits[-1].step - audits[0].step
     far = [one for one in norms if one["mean_gap"] > limit or one["spread_ratio"] > 1 + limit]
     # With the usual momentum a gap is the batch's own oddness. It is stale statistics where they can't have caught up.
     slow = [one for one in far if one["training"] and (1 - (one["momentum"] or 0)) ** seen > 0.2]
@@ -173,7 +174,7 @@ def batch_norm(evidence: Evidence) -> Iterator[Finding]:
             audits[0].step,
             f"The running statistics of {listing(layers, 3)} are far from the data's. At step {step:,} the typical "
             f"channel's mean is off by {number(worst['mean_gap'], 2)} deviations, and its deviation by a factor of "
-            f"{number(worst['spread_ratio'], 2)}. The model does worse in eval mode than in training.",
+            f"{number(worst['spread_ratio'], 2)}. In eval mode, the model goes by them.",
             advice
             if slow
             else "These norms are frozen on the statistics of other data. Train them, or prepare the inputs alike.",

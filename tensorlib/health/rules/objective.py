@@ -52,7 +52,7 @@ def _by_values(evidence: Evidence, *mistakes: str) -> tuple[int | None, Facts] |
     if not known:
         raise LacksData(f"{RECORDING}, or an output, a target and the loss that they give")
     wrong = [(step, facts) for step, facts in known if facts["mistake"] in mistakes]
-    return (known[0][0], wrong[-1][1]) if len(wrong) > len(known) / 2 else None
+    return (known[0][0], wrong[-1][1]) if len(wrong) == len(known) else None
 
 
 def _line(chain: Chain) -> str | None:
@@ -91,7 +91,8 @@ def _wrong_input(chain: Chain) -> str:
     "the loss is given the wrong kind of output",
     priority=40,
     proof=proofs.by_curve("loss"),
-    explains=(*_MIMICKED, "loss-sign", "batch-mixing"),
+    explains=_MIMICKED,
+    accounts_for=("loss-sign", "batch-mixing"),
 )
 def loss_input(evidence: Evidence) -> Iterator[Finding]:
     if found := _by_form(evidence, _wrong_input):
@@ -188,6 +189,7 @@ def _direction(chain: Chain) -> int:
     priority=42,
     proof=proofs.by_curve("loss"),
     explains=_MIMICKED,
+    accounts_for=("non-finite",),
 )
 def loss_sign(evidence: Evidence) -> Iterator[Finding]:
     loss, training = evidence.loss, evidence.training

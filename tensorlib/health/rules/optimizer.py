@@ -18,7 +18,7 @@ from tensorlib.health.training import Audit, Facts
 STEP_RATIO_HIGH = Threshold("step_ratio_high", 0.2)
 STEP_RATIO_LOW = Threshold("step_ratio_low", 3e-4)
 CLIPPED_SHARE = Threshold("clipped_share", 0.02)
-LOST_SHARE = Threshold("lost_share", 0.3)
+LOST_SHARE = Threshold("lost_share", 0.2)
 
 _NARROW = ("float16", "bfloat16")
 
@@ -80,7 +80,7 @@ def _too_high(evidence: Evidence) -> Finding | None:
     first = next(audit for audit in audits if audit.update_ratio >= min(worst.update_ratio, limit))
     name = max(first.update_ratios, key=first.update_ratios.__getitem__)
     group = first.group_of(first.parameters[name])
-    lower = f", such as {number(group['lr'] * 0.02 / max(first.update_ratio, 0.2), 1)}" if "lr" in group else ""
+    lower = f" to about {number(group['lr'] * 0.02 / max(first.update_ratio, 0.2), 1)}" if "lr" in group else ""
     return warning(
         "loss",
         first.step,
@@ -115,13 +115,13 @@ def _raised(evidence: Evidence) -> Finding | None:
 
 def _too_high_by_saves(evidence: Evidence) -> Finding | None:
     loss, moved = evidence.loss, evidence.moved
-    if loss is None or moved is None or moved < 5 or not evidence.has_failed:
+    if loss is None or moved is None or moved < 5 or not evidence.learns_less_than(0.6 if moved > 10 else 0):
         return None
     step = int(loss.steps[0])
     return warning(
         loss.name,
         step,
-        f"The typical weight has moved by {number(moved, 2)} times its first size, and the model hasn't learnt.",
+        f"The typical weight has moved by {number(moved, 2)} times its first size, and the loss stays high.",
         "Lower the learning rate, or warm up to it. Also check that gradients are cleared after each update.",
         evidence={"moved": moved},
     )
@@ -172,7 +172,7 @@ def _too_low(evidence: Evidence) -> Finding | None:
         or (is_warming_up and not evidence.is_inert)
     ):
         return None
-    higher = f", such as {number(group['lr'] * min(3e-3 / ratio, 1e6), 1)}" if ratio and "lr" in group else ""
+    higher = f" to about {number(group['lr'] * min(3e-3 / ratio, 1e6), 1)}" if ratio and "lr" in group else ""
     return warning(
         loss.name,
         int(loss.steps[0]),
@@ -314,7 +314,8 @@ def clipping(evidence: Evidence) -> Iterator[Finding]:
     "the optimizer's eps is zero in the weights' type",
     priority=62,
     proof=proofs.by_curve("loss"),
-    explains=(*UPSET, "updates-lost"),
+    explains=UPSET,
+    accounts_for=("non-finite", "updates-lost"),
 )
 def optimizer_eps(evidence: Evidence) -> Iterator[Finding]:
     for audit in evidence.audits():

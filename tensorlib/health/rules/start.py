@@ -28,7 +28,8 @@ _GAIN_HIGH, _GAIN_LOW = 3.5, 0.04
     "the weights don't start as they should",
     priority=22,
     proof=proofs.by("histogram"),
-    explains=(*UPSET, "depth-growth", "no-update", "weight-decay", "clipping"),
+    explains=(*UPSET, "depth-growth", "weight-decay", "clipping"),
+    accounts_for=("no-update",),
 )
 def initialisation(evidence: Evidence) -> Iterator[Finding]:
     weights = evidence.needs(evidence.series(Role.WEIGHT), "weights")
@@ -204,7 +205,7 @@ def depth_growth(evidence: Evidence) -> Iterator[Finding]:
             "warning",
             last,
             f"Before any update, the deviation of the activations grows {number(float(growth), 3)} times along the "
-            f"stack: from {number(evidence[first].std, 2)} at {first.label} to {number(evidence[last].std, 2)} at "
+            f"stack: from {number(evidence[first].std, 3)} at {first.label} to {number(evidence[last].std, 3)} at "
             f"{last.label}.",
             advice="Normalise before each block, and scale each residual branch down or start its last layer at zero.",
             evidence={"growth": growth},

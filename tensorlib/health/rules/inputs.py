@@ -56,10 +56,18 @@ def _size(facts: Facts) -> float:
     priority=10,
     proof=proofs.by("histogram"),
     thresholds=(INPUT_SCALE_HIGH, INPUT_SCALE_LOW),
-    explains=(*UPSET, "same-batch", "initialisation", "depth-growth", "weight-decay", "clipping", "batch-norm"),
+    explains=(*UPSET, "initialisation", "depth-growth", "weight-decay", "clipping", "batch-norm"),
+    accounts_for=("same-batch",),
 )
 def input_scale(evidence: Evidence) -> Iterator[Finding]:
-    limits, loss, inputs = evidence.limits, evidence.loss, _float_inputs(evidence)
+    # What the first layer is given shows whether the model normalises its input itself.
+    inner = next(
+        (call["first_layer"] for _, call in evidence.training.probed("first_layer") if call["first_layer"]), None
+    )
+    limits, loss = evidence.limits, evidence.loss
+    inputs = [(step, one) for step, one in _inputs(evidence) if "mean" in one] if inner else _float_inputs(evidence)
+    if not inputs:
+        raise LacksData("floating-point inputs")
     step, typical = inputs[0][0], sorted((one for _, one in inputs), key=_size)[len(inputs) // 2]
     size, name = _size(typical), typical["name"]
     span = f"{name} runs from {number(typical['min'])} to {number(typical['max'])}"
@@ -74,10 +82,6 @@ def input_scale(evidence: Evidence) -> Iterator[Finding]:
             name, step, f"Every sample of a batch has the same input. {span}.", advice, basis=EXACT, evidence=numbers
         )
         return
-    # What the first layer is given shows whether the model normalises its input itself.
-    inner = next(
-        (call["first_layer"] for _, call in evidence.training.probed("first_layer") if call["first_layer"]), None
-    )
     if (inner and inner["std"] > 0.05 and _size(inner) < limits[INPUT_SCALE_HIGH] / 4) or (
         inner is None and _is_normalised_inside(evidence)
     ):
@@ -188,13 +192,14 @@ def evaluation_mismatch(evidence: Evidence) -> Iterator[Finding]:
     "every step sees the same batch",
     priority=11,
     proof=proofs.by_curve("loss"),
-    explains=("overfit", "loss-too-good", "bad-labels", "vanishing-gradient", "batch-norm", "router-collapse"),
+    explains=("overfit", "loss-too-good", "vanishing-gradient", "batch-norm", "router-collapse"),
+    accounts_for=("bad-labels",),
 )
 def same_batch(evidence: Evidence) -> Iterator[Finding]:
     prints, least = list(evidence.training.noted("input_fingerprint")), _LEAST_REPEATS
     if not prints:
         saved = next(iter(evidence.needs(evidence.series(Role.INPUT), "inputs", 3)))
-        prints, least = [(one.step or 0, (evidence[one].mean, evidence[one].std)) for one in saved], 3
+        prints, least = [(one.step or 0, evidence.is_unchanged(one, saved[-1])) for one in saved], 3
     repeats = next((count for count, (_, one) in enumerate(reversed(prints)) if one != prints[-1][1]), len(prints))
     inputs = _inputs(evidence)
     if repeats < least or not inputs:
@@ -236,8 +241,8 @@ def unshuffled(evidence: Evidence) -> Iterator[Finding]:
     )
     if len(labels) < 3 or not targets:
         raise LacksData("the labels of several batches")
-    steps, means, spreads = (np.array(column) for column in zip(*labels, strict=True))
-    size = int(np.median([one["count"] for one in targets]))
+    steps, sizes, means, spreads = (np.array(column) for column in zip(*labels, strict=True))
+    size = int(np.median(sizes))
     between, within = float(means.var()), float(np.mean(spreads**2))
     if size < 4 or not between or means.min() < 0 or (evidence.loss and evidence.loss.chases):
         return
@@ -262,7 +267,8 @@ def unshuffled(evidence: Evidence) -> Iterator[Finding]:
     "a batch is corrupt",
     priority=17,
     proof=proofs.by("histogram"),
-    explains=(*BLOWN_UP, "non-finite", "learning-rate", "batch-norm"),
+    explains=(*BLOWN_UP, "learning-rate", "batch-norm"),
+    accounts_for=("non-finite",),
 )
 def bad_batch(evidence: Evidence) -> Iterator[Finding]:
     loss = evidence.loss

@@ -52,7 +52,10 @@ def label_leak(evidence: Evidence) -> Iterator[Finding]:
         step, facts = copies[0]
         futures = [call["future"] for _, call in evidence.training.probed("future")]
         is_causal = bool(futures) and not futures[-1]["share"]
-        has_collapsed = evidence.loss is not None and (evidence.loss.progress or 0) > 0.9
+        # A model that is handed its targets to compute its loss has them as a further input.
+        if not futures and facts["alignment"]["input"] != facts["input"].get("name"):
+            return
+        has_collapsed = evidence.loss is not None and evidence.loss.late < (evidence.loss.chance or 0) / 10
         yield warning(
             facts["alignment"]["input"],
             step,
@@ -71,7 +74,8 @@ def label_leak(evidence: Evidence) -> Iterator[Finding]:
     "there is nothing to learn from the labels",
     priority=14,
     proof=proofs.by("histogram"),
-    explains=(*UPSET, "loss-too-good", "loss-sign", "no-update", "weight-decay"),
+    explains=(*UPSET, "loss-too-good", "loss-sign", "weight-decay"),
+    accounts_for=("non-finite", "no-update"),
 )
 def bad_labels(evidence: Evidence) -> Iterator[Finding]:
     targets, loss = evidence.targets, evidence.loss
@@ -89,7 +93,7 @@ def bad_labels(evidence: Evidence) -> Iterator[Finding]:
     ):
         return
     low, high = min(one.get("min", np.inf) for _, one in targets), max(one.get("max", -np.inf) for _, one in targets)
-    means = {mean for _, mean, _ in evidence.label_statistics}
+    means = {labels.mean for labels in evidence.label_statistics}
     count = sum(one["count"] for _, one in targets)
     if (
         low == high

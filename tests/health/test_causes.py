@@ -1,0 +1,47 @@
+"""Trainings that were written without sight of the rules. The benchmark runs all of them, with their mended twins."""
+
+from collections import Counter
+
+import pytest
+
+import tensorlib
+from benchmarks.faults.program import programs_of
+from benchmarks.faults.recording import alarms, is_in_place, names_every_cause, record
+from tensorlib.core.selection import Selection
+from tensorlib.figures import of_findings
+from tensorlib.figures.render import pictures
+from tensorlib.health.rule import RuleKind
+from tensorlib.health.rulebook import RULES
+
+
+def named(programs):
+    return [pytest.param(program, id=program.name) for program in programs]
+
+
+def test_every_cause_of_a_training_has_two_programs():
+    counts = Counter(one.causes[0] for one in programs_of("first", "second") if len(one.causes) == 1)
+    causes = {rule.id for rule in RULES.values() if rule.kind is RuleKind.CAUSE} - {"unreadable", "odd-run"}
+    assert {cause for cause, count in counts.items() if count >= 2} == causes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", named(one for one in programs_of("first") if one.causes))
+def test_the_first_finding_names_the_cause_its_place_and_its_step(program, tmp_path):
+    run = tensorlib.open(record(program, tmp_path / "run", bug=True))
+    findings = tensorlib.check(run)
+    first = findings[0]
+
+    assert (first.rule in program.causes, first.kind, first.cause) == (True, "cause", None)
+    assert names_every_cause(program, findings)
+    assert is_in_place(program, first)
+    assert first.name in run.names()
+    assert ("lower" in first.advice.lower() and "rate" in first.message) == ("too high" in first.message)
+    assert pictures.png_of(of_findings.proving(Selection(run), first))[1:4] == b"PNG"
+    assert run.notes == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", named(one for one in programs_of("second") if one.kind))
+def test_a_run_that_only_looks_odd_gets_no_warning(program, tmp_path):
+    findings = tensorlib.check(tensorlib.open(record(program, tmp_path, bug=False)))
+    assert [finding.message for finding in alarms(findings)] == []
