@@ -97,6 +97,13 @@ class Corrections:
             tuple(pair for pair in self.roles if pair[0] != name), tuple(pair for pair in self.axes if pair[0] != name)
         )
 
+    def within(self, prefix: str) -> Corrections:
+        """For a part of a run, whose names lack that prefix."""
+        return Corrections(
+            tuple((name.removeprefix(prefix), role) for name, role in self.roles),
+            tuple((name.removeprefix(prefix), kinds) for name, kinds in self.axes),
+        )
+
     def described(self) -> list[str]:
         roles = [f"{name} has the role {role}" for name, role in self.roles]
         return roles + [f"{name} has the axes {', '.join(kinds)}" for name, kinds in self.axes]

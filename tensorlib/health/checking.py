@@ -1,7 +1,7 @@
 """Runs the rules."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,13 +17,15 @@ from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
 from tensorlib.health.proofs import Proof
-from tensorlib.health.ranking import Place, ranked
+from tensorlib.health.ranking import SEVERITIES, Place, folded, ranked
 from tensorlib.health.readings import LacksData
 from tensorlib.health.rule import PassedOver, Rule, RuleKind
 from tensorlib.health.rulebook import RULES, checked_rule_ids, checked_thresholds
 from tensorlib.semantics.names import layer_of
 from tensorlib.semantics.network import layer_name, network_of
-from tensorlib.sources.opening import as_run
+from tensorlib.sources.opening import as_run, parts_of
+
+_OF_A_FOLDER = ("unreadable", "odd-run")
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,69 @@ def check(run: Run, *, thresholds: Mapping[str, float] | None = None, mute: Iter
 
 
 def examine(run: Run, limits: Thresholds, muted: Sequence[str] = (), progress: Progress = no_progress) -> Report:
+    if parts := parts_of(run):
+        return _of_several(run, parts, limits, muted, progress)
+    return _of_one(run, limits, muted, progress)[0]
+
+
+def _of_one(run: Run, limits: Thresholds, muted: Sequence[str], progress: Progress) -> tuple[Report, Evidence]:
     # Reading every tensor once is about half of the work.
     evidence = Evidence.gathered(run, limits, lambda done, total: progress(500 * done // total, 1000))
+    return _judged(
+        evidence, RULES.values(), muted, lambda done, total: progress(500 + 500 * done // total, 1000)
+    ), evidence
+
+
+def _of_several(
+    run: Run, parts: Mapping[str, Run], limits: Thresholds, muted: Sequence[str], progress: Progress
+) -> Report:
+    """Each run is checked on its own. What can't be read, and how the runs compare, is asked of the whole folder."""
+    reports, evidence = {}, {}
+    for at, (name, part) in enumerate(parts.items()):
+        progress(at, len(parts))
+        reports[name], evidence[name] = _of_one(part, limits, [*muted, *_OF_A_FOLDER], no_progress)
+    unreadable = tuple(item for own in evidence.values() for item in own.unreadable)
+    whole = _judged(
+        Evidence(run, limits, {}, unreadable, evidence), [RULES[one] for one in _OF_A_FOLDER], muted, no_progress
+    )
+    families = [
+        [replace(finding, run=name or finding.run) for finding in (cause, *effects)]
+        for name, report in [*reports.items(), ("", whole)]
+        for cause, effects in folded(report.findings)
+    ]
+    names, findings = {*run.names(), *run.logged_names()}, list[Finding]()
+    for family in sorted(families, key=lambda own: min(SEVERITIES.index(finding.severity) for finding in own)):
+        head = len(findings)
+        findings += [replace(_in_its_folder(one, names), cause=head if at else None) for at, one in enumerate(family)]
+    every = [*reports.values(), whole]
+    checked = [rule for rule in RULES if any(rule in report.checked for report in every)]
+    unchecked = {rule: why for report in every for rule, why in report.unchecked.items() if rule not in checked}
+    passed_over = [
+        f"{what}, in {name or 'the folder'}" for name, report in reports.items() for what in report.passed_over
+    ]
+    return Report(findings, checked, unchecked, passed_over, whole.skipped, list(muted))
+
+
+def _in_its_folder(finding: Finding, names: Collection[str]) -> Finding:
+    """With the names that its tensors have in the folder as a whole."""
+    prefix = f"{finding.run}/" if finding.run else ""
+
+    def named(name: str) -> str:
+        if prefix + name in names:
+            return prefix + name
+        return min((one for one in names if one.startswith(prefix) and one.endswith(f"/{name}")), key=len, default=name)
+
+    message = f"In {finding.run}: {finding.message}" if finding.run else finding.message
+    return replace(finding, name=named(finding.name), others=list(map(named, finding.others)), message=message)
+
+
+def _judged(evidence: Evidence, rules: Collection[Rule], muted: Sequence[str], progress: Progress) -> Report:
+    run = evidence.run
     findings: list[Finding] = []
     passed_over: list[str] = []
     checked, unchecked = [], {}
-    for at, one in enumerate(RULES.values()):
-        progress(500 + 500 * at // len(RULES), 1000)
+    for at, one in enumerate(rules):
+        progress(at, len(rules))
         if one.id in muted:
             continue
         try:
@@ -109,7 +167,7 @@ def proof_of(run: Run, finding: Finding) -> tuple[Proof, Tensor | None] | None:
     tensor, logged = subject_of(run, finding), run.logged_names()
     proof = RULES[finding.rule].proof(finding, tensor) if tensor else Proof("curve", curve=finding.name)
     if proof.figure == "curve":
-        shown = [name for name in (proof.curve, finding.name, "loss") if name in logged]
+        shown = [name for name in (f"{finding.run}/{proof.curve}", proof.curve, finding.name, "loss") if name in logged]
         if shown and finding.rule != "unreadable":
             return replace(proof, curve=shown[0]), tensor
         proof = Proof("over-steps")

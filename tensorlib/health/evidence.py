@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -33,7 +34,10 @@ class Labels(NamedTuple):
     spread: float
 
 
+@dataclass(frozen=True, eq=False)
 class Evidence(Readings):
+    parts: Mapping[str, Evidence] = field(default_factory=dict)  # The runs, where this is of a folder of runs.
+
     def _loss_curve(self, evaluation: bool) -> Course | None:
         curves = [
             [tensor for tensor in series if tensor.step is not None and self[tensor].mean is not None]
@@ -65,7 +69,11 @@ class Evidence(Readings):
         chases = self.training.has_rivals or self.training.is_weighted_by_rewards
         if self._bare_loss is None:
             return None
-        loss = replace(self._bare_loss, chance=self._chance, chases=chases)
+        # A loss that keeps changing its sign is a surrogate, as a policy gradient's is.
+        signs = np.sign(self._bare_loss.values)
+        flips = np.flatnonzero(signs[1:] * signs[:-1] < 0)
+        chases = chases or (len(flips) >= max(len(signs) / 10, 5) and flips[-1] - flips[0] > len(signs) / 2)
+        loss = replace(self._bare_loss, chance=self._chance, chases=bool(chases))
         batch = next((facts for _, facts in self.batches if "target" in facts and facts.get("input")), None)
         if batch is None:
             return loss

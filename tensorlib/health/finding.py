@@ -24,3 +24,4 @@ class Finding:
     basis: str = LIKELY
     evidence: dict[str, float] = field(default_factory=dict)  # The measured numbers, by name.
     others: list[str] = field(default_factory=list)  # The further tensors that it holds for.
+    run: str | None = None  # In a folder of runs, the path of the one that it is about.

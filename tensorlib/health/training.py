@@ -83,6 +83,16 @@ class Audit:
         return float(np.median(list(self.update_ratios.values()))) if self.update_ratios else 0.0
 
 
+def _is_weighted(chain: Chain) -> bool:
+    operations = [link["operation"] for link in chain]
+    for at, link in enumerate(chain):
+        weighs = link["operation"] == "mul" and link.get("is_alone") and {"gather", "index"} & set(operations[at + 1 :])
+        # An episode's terms may be weighted one by one, and then joined.
+        if weighs and (not link["sign"] or {"cat", "stack"} & set(operations[:at])):
+            return True
+    return False
+
+
 class Training:
     """That of one worker: by default, the first."""
 
@@ -140,16 +150,7 @@ class Training:
     @cached_property
     def is_weighted_by_rewards(self) -> bool:
         """Whether log-probabilities are multiplied by numbers that are neither masks nor labels."""
-        return any(
-            link["operation"] == "mul"
-            and link.get("is_alone")
-            and not link.get("sign")
-            and len(link["shape"]) < 3
-            and any(later["operation"] in ("gather", "index") for later in chain[at + 1 :])
-            for _, chains in self.forms
-            for chain in chains
-            for at, link in enumerate(chain)
-        )
+        return any(_is_weighted(chain) for _, chains in self.forms for chain in chains)
 
     def curve(self, name: str) -> Mapping[int, float]:
         logs = (log for log in self._run.logs if log.worker == self.worker and not log.prefix)

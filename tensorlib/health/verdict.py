@@ -30,10 +30,13 @@ def verdict_of(report: Report) -> Verdict:
     further = f"{plural(len(serious) - 1, 'separate finding')} follow{'s' if len(serious) == 2 else ''}."
     details = ((further,) if len(serious) > 1 else ()) + gaps
     title = RULES[first.rule].title
+    if first.run:
+        title = f"{first.run} departs from the other runs" if first.rule == "odd-run" else f"in {first.run}, {title}"
+    opening = title if first.rule == "odd-run" else title[0].upper() + title[1:]
     if first.kind != RuleKind.CAUSE:
-        return Verdict(level, f"{title.capitalize()}, and no cause was found for that.", details + _search(report))
-    is_measured = first.basis == EXACT or first.rule == "non-finite"
-    return Verdict(level, f"{title[0].upper()}{title[1:]}." if is_measured else f"Most likely, {title}.", details)
+        return Verdict(level, f"{opening}, and no cause was found for that.", details + _search(report))
+    is_measured = first.basis == EXACT or first.rule in ("non-finite", "odd-run")
+    return Verdict(level, f"{opening}." if is_measured else f"Most likely, {title}.", details)
 
 
 def _gaps(report: Report) -> tuple[str, ...]:
@@ -58,7 +61,9 @@ def _without_alarms(report: Report, gaps: tuple[str, ...]) -> Verdict:
 
 def _search(report: Report) -> tuple[str, ...]:
     """What was ruled out, and what couldn't be."""
-    causes = [rule.id for rule in RULES.values() if rule.kind is RuleKind.CAUSE and rule.id != "unreadable"]
+    causes = [
+        rule.id for rule in RULES.values() if rule.kind is RuleKind.CAUSE and rule.id not in ("unreadable", "odd-run")
+    ]
     raised = {finding.rule for finding in report.findings}
     cleared = [rule for rule in causes if rule in report.checked and rule not in raised]
     open_ones = [rule for rule in causes if rule in report.unchecked]

@@ -1,8 +1,10 @@
 """Opens a path, a URL, uploads or a mapping as a `Run`."""
 
+import copy
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from tensorlib.core.entry import Entry, Skipped
 from tensorlib.core.errors import SourceError, TensorlibError
 from tensorlib.core.run import Contents, Run
 from tensorlib.core.tensor import Frame
+from tensorlib.core.text import natural_key
 from tensorlib.semantics import roles
 from tensorlib.sources.discovery import config, folders
 from tensorlib.sources.io import memory
@@ -19,6 +22,7 @@ from tensorlib.sources.io.blobs import MemoryBlob
 from tensorlib.sources.io.trees import HeldTree, LocalTree, Permit, Tree
 
 DEMO_RUNS = ("demo:faulty", "demo:healthy")
+_PHASE = re.compile(r"train(ing)?|val(id(ation)?)?|eval|test")  # Keras logs each into a folder of its own.
 
 
 def is_url(location: str) -> bool:
@@ -66,6 +70,27 @@ def runs_in(location: str, permit: Permit | None = None) -> list[str]:
     """The locations of the separate runs in a folder; none where it is one run itself."""
     tree = _tree(location, permit)
     return [tree.name_of(path) for path in folders.runs_in(tree)]
+
+
+def parts_of(run: Run) -> dict[str, Run]:
+    """The separate runs in a run's folder, by their relative paths. Under "" is whatever lies outside them all."""
+    tree = run.files
+    roots = folders.runs_in(tree) if isinstance(tree, Tree) else []
+    if not isinstance(tree, Tree) or all(_PHASE.fullmatch(root) for root in roots):
+        return {}
+    paths: dict[str, list[str]] = {}
+    for path in tree.paths:
+        paths.setdefault(max((root for root in roots if path.startswith(f"{root}/")), key=len, default=""), []).append(
+            path
+        )
+    parts = {}
+    for root in sorted(paths, key=natural_key):
+        part = copy.copy(tree)
+        part.paths, part.unlisted = paths[root], []
+        with suppress(SourceError):  # The whole run lists what can't be read.
+            own = _run(tree.name_of(root), folders.contents_of(part), part)
+            parts[root] = own.corrected(run.corrections.within(f"{root}/"))
+    return parts if len(parts) > 1 else {}
 
 
 def _tree(location: str, permit: Permit | None) -> Tree:

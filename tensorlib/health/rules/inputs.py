@@ -319,7 +319,9 @@ def bad_batch(evidence: Evidence) -> Iterator[Finding]:
         is_alone = (
             after.size == 3 and after.min() < usual + (value - usual) / 5 and before[-1] < usual + (value - usual) / 10
         )
-        size = min((one["count"] for _, one in evidence.targets), default=0)
+        # An epoch's last batch may be of one sample, whose loss can be anything.
+        given = (one for own in evidence.series(Role.PREDICTION, Role.INPUT) for one in own if one.step == step)
+        size = max((one.shape[0] for one in given if one.shape), default=0)
         if is_alone and loss.chance and value > 1.5 * loss.chance and not loss.chases and size >= 16:
             yield warning(
                 "loss",

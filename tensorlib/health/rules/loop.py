@@ -12,7 +12,7 @@ from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, LIKELY, Finding
 from tensorlib.health.readings import RECORDING, LacksData, Series
 from tensorlib.health.rule import STARVED, UPSET, RuleKind, at_line, parameters_text, rule, warning
-from tensorlib.health.training import Parameter, Training
+from tensorlib.health.training import Facts, Parameter, Training
 from tensorlib.semantics.names import is_a_side_output, parameter_of
 
 _LEAST_BACKWARDS, _LEAST_ACCUMULATED = 4, 32
@@ -80,7 +80,7 @@ def _unmoved_with_gradients(evidence: Evidence) -> tuple[list[Series], int]:
 def no_update(evidence: Evidence) -> Iterator[Finding]:
     training = evidence.training
     latest = training.latest
-    totals = next((ending["totals"] for _, ending in training.noted("ending")), {})
+    totals: Facts = next((ending["totals"] for _, ending in training.noted("ending")), {})
     if (
         totals.get("updates", 0) >= _LEAST_BACKWARDS
         and not totals.get("backwards")

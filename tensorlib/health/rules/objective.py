@@ -80,9 +80,17 @@ def _wrong_input(chain: Chain) -> str:
             return str(given)
         if wanting in ("binary_cross_entropy_with_logits", "sigmoid", "log_sigmoid") and given in ("sigmoid", "relu"):
             return "sigmoid twice" if given == "sigmoid" else "relu"
-        if wanting == "nll_loss" and given in (*_RAW, "softmax", "sigmoid", "relu"):
-            return "no log"
     return ""
+
+
+def _without_a_log(evidence: Evidence) -> tuple[int, Chain, str] | None:
+    """Whatever lies between the last layer and a negative log-likelihood, one part of it must be a logarithm."""
+    for step, chains in evidence.training.forms:
+        own = [chain for chain in chains if any(link["operation"] == "nll_loss" for link in chain)]
+        has_log = any("log" in link["operation"] for chain in chains for link in chain)
+        if own and not has_log and all(chain[-1]["operation"] in _RAW for chain in own):
+            return step, own[0], "no log"
+    return None
 
 
 @rule(
@@ -95,7 +103,7 @@ def _wrong_input(chain: Chain) -> str:
     accounts_for=("loss-sign", "batch-mixing"),
 )
 def loss_input(evidence: Evidence) -> Iterator[Finding]:
-    if found := _by_form(evidence, _wrong_input):
+    if found := _by_form(evidence, _wrong_input) or _without_a_log(evidence):
         step, chain, mistake = found
         function = "sigmoid" if "sigmoid" in mistake else "relu" if mistake == "relu" else "softmax"
         in_model = [call["lines"] for _, call in evidence.training.probed("lines")]

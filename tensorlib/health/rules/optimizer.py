@@ -20,6 +20,7 @@ STEP_RATIO_LOW = Threshold("step_ratio_low", 3e-4)
 CLIPPED_SHARE = Threshold("clipped_share", 0.02)
 LOST_SHARE = Threshold("lost_share", 0.2)
 
+_EARLY_STEPS = 20
 _NARROW = ("float16", "bfloat16")
 
 
@@ -68,9 +69,14 @@ def _too_high(evidence: Evidence) -> Finding | None:
         audits = audits[4:] or audits  # Its first updates are up to ten times its rate, by design.
     worst = max(audits, key=lambda audit: audit.update_ratio)
     largest = max(max(audit.update_ratios.values()) for audit in audits)
-    jump = float(loss.values.max()) / max(abs(loss.first), loss.chance or 0, 1e-30)
-    blew_up = loss.has_diverged or (bool(evidence.breakage.lasting) and jump > 2)
-    is_hurt = evidence.learns_less_than(0.3) or (jump > 5 and evidence.learns_less_than(0.9) and not loss.chases)
+    level = max(abs(loss.first), loss.chance or 0, 1e-30)
+    jump = float(loss.values[:_EARLY_STEPS].max() if loss.chance is None else loss.values.max()) / level
+    if evidence.breakage.lasting or loss.has_diverged:
+        jump = float(loss.values.max()) / level
+    elif loss.chases:
+        jump = 1
+    blew_up = jump > 2 and (loss.has_diverged or bool(evidence.breakage.lasting))
+    is_hurt = evidence.learns_less_than(0.3) or (jump > 5 and evidence.learns_less_than(0.9))
     if not (
         (worst.update_ratio > limit and (is_hurt or blew_up))
         or (largest > limit / 4 and blew_up)
@@ -172,6 +178,8 @@ def _too_low(evidence: Evidence) -> Finding | None:
         or (is_warming_up and not evidence.is_inert)
     ):
         return None
+    if worst and max(worst.update_ratios.values(), default=0) > 10 * evidence.limits[STEP_RATIO_LOW]:
+        return None  # Some layers do move, so it is the gradients of the others that are too small.
     higher = f" to about {number(group['lr'] * min(3e-3 / ratio, 1e6), 1)}" if ratio and "lr" in group else ""
     return warning(
         loss.name,

@@ -1,0 +1,119 @@
+"""One run among several whose loss departs from the others'."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorlib.core.data import Array
+from tensorlib.core.selection import Threshold
+from tensorlib.core.text import listing, number
+from tensorlib.health import proofs
+from tensorlib.health.course import Course
+from tensorlib.health.evidence import Evidence
+from tensorlib.health.finding import Finding
+from tensorlib.health.readings import LacksData
+from tensorlib.health.rule import RuleKind, rule
+
+ODD_SPREADS = Threshold("odd_spreads", 6)
+
+_LEAST_RUNS, _STRETCHES = 4, 20
+
+
+@rule(
+    "odd-run",
+    RuleKind.CAUSE,
+    "one run departs from the rest",
+    priority=90,
+    proof=proofs.by_curve("loss"),
+    thresholds=(ODD_SPREADS,),
+)
+def odd_run(evidence: Evidence) -> Iterator[Finding]:
+    trained = {name: part.loss for name, part in evidence.parts.items() if part.loss and len(part.loss.values) >= 5}
+    if len(trained) < _LEAST_RUNS:
+        raise LacksData(f"a folder of {_LEAST_RUNS} runs or more, each with a loss")
+    held_out = {name: one for name in trained if (one := evidence.parts[name].evaluation_loss) and len(one.values) >= 3}
+    settings = {name: _settings_of(evidence.parts[name]) for name in trained}
+    named = set()
+    for label, courses in (("loss", trained), ("evaluation loss", held_out)):
+        for name, step, own, usual in _departures(courses, evidence.limits[ODD_SPREADS]):
+            if name not in named:
+                named.add(name)
+                differing = _differing(name, settings)
+                yield Finding(
+                    "",
+                    "warning" if own > usual else "note",
+                    courses[name].name,
+                    step,
+                    [],
+                    f"Its {label} departs from that of the other {len(courses) - 1} runs at step {step:,}, and reaches "
+                    f"{number(own, 3)} where they have about {number(usual, 3)}.",
+                    advice=f"It differs in {listing(differing, 4)}."
+                    if differing
+                    else "No recorded setting differs. Compare its data and its code with the others'.",
+                    mode=courses[name].mode,
+                    worker=courses[name].worker,
+                    run=name,
+                    evidence={"loss": own, "usual_loss": usual},
+                )
+
+
+def _stretches(course: Course, edges: Array) -> Array:
+    """The mean of each, or NaN where the run has no step."""
+    places = np.searchsorted(edges, course.steps, "right") - 1
+    inside = (places >= 0) & (places < len(edges) - 1)
+    sums, counts = (np.bincount(places[inside], weights, len(edges) - 1) for weights in (course.values[inside], None))
+    return np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
+
+
+def _departures(courses: Mapping[str, Course], limit: float) -> Iterator[tuple[str, int, float, float]]:
+    """The run, the step, and its loss and the others' where they are furthest apart."""
+    if len(courses) < _LEAST_RUNS:
+        return
+    first, last = (np.median([course.steps[end] for course in courses.values()]) for end in (0, -1))
+    edges = np.linspace(first, last + 1, _STRETCHES + 1)
+    means = np.array([_stretches(course, edges) for course in courses.values()])
+    shared = np.isfinite(means).sum(0) >= _LEAST_RUNS
+    means, starts = means[:, shared], edges[:-1][shared]
+    for at, name in enumerate(courses) if shared.sum() >= 3 else ():
+        others = np.delete(means, at, 0)
+        usual = np.nanmedian(others, 0)
+        spread = 1.5 * np.nanmedian(np.abs(others - usual), 0)
+        # A few runs may agree by chance, so the spread is taken over neighbouring stretches, and is never tiny.
+        spread = np.max([np.pad(spread, 1, "edge")[shift : shift + len(spread)] for shift in range(3)], 0)
+        gaps = np.nan_to_num(
+            (means[at] - usual) / (np.maximum(spread, 0.02 * np.abs(usual)) + 0.005 * np.ptp(usual) + 1e-30)
+        )
+        late = gaps[-max(len(gaps) // 3, 2) :]
+        is_lasting = abs(np.median(late)) > limit
+        if is_lasting or gaps.max() > 3 * limit:
+            worst = int(np.abs(gaps).argmax())
+            begins = int(np.argmax(np.abs(gaps) > min(limit, abs(gaps[worst]) / 2)))
+            course = courses[name]
+            after = course.steps >= starts[begins]
+            is_apart = np.abs(course.values[after] - usual[begins]) >= abs(means[at, begins] - usual[begins])
+            yield name, int(course.steps[after][is_apart.argmax()]), float(means[at, worst]), float(usual[worst])
+
+
+def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in config.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": str(value)}
+    return flat
+
+
+def _settings_of(part: Evidence) -> dict[str, str]:
+    config, audits = part.run.settings.get("config"), part.training.audits
+    groups = [optimizer["groups"][0] for optimizer in audits[0].optimizers] if audits else []
+    return _flat({"optimizer": groups[0]} if groups else {}) | _flat(config if isinstance(config, Mapping) else {})
+
+
+def _differing(name: str, settings: Mapping[str, Mapping[str, str]]) -> list[str]:
+    """Only where most of the others agree, so that seeds and paths are left out."""
+    found = []
+    for key, value in settings[name].items():
+        ((usual, count),) = Counter(own.get(key) for other, own in settings.items() if other != name).most_common(1)
+        if usual != value and count > (len(settings) - 1) / 2:
+            found.append(f"{key} ({value}, where the others have {usual})")
+    return found
