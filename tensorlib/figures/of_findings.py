@@ -24,7 +24,7 @@ def curve(selection: Selection, name: str, step: int | None) -> Lines:
     is_inside = step is not None and any(line.xs[0] < step for line in figure.lines)
     values = np.array([y for line in figure.lines for y in line.ys if y is not None and math.isfinite(y)])
     is_wide = bool(values.size and values.min() > 0 and values.max() > 20 * np.median(values))
-    marks = {step: "finding", **figure.marks} if step is not None and is_inside else figure.marks
+    marks = {step: "from here", **figure.marks} if step is not None and is_inside else figure.marks
     return replace(figure, marks=marks, log=is_wide)
 
 

@@ -1,5 +1,6 @@
 """Figures of how values are spread: in one tensor, in several, and over steps."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -128,8 +129,19 @@ def curves(selection: Selection, names: Sequence[str]) -> list[Lines]:
 
 
 def non_finite_marks(lines: Iterable[Line]) -> dict[int, str]:
-    points = ((x, y) for line in lines for x, y in zip(line.xs, line.ys, strict=True) if y is not None)
-    return dict(sorted((x, "NaN" if math.isnan(y) else "infinite") for x, y in points if not math.isfinite(y)))
+    """The first step of each stretch of them. A logged loss may be NaN at thousands of steps in a row."""
+    marks: dict[int, str] = {}
+    for line in lines:
+        kinds = (
+            (x, "" if math.isfinite(y) else "NaN" if math.isnan(y) else "infinite")
+            for x, y in zip(line.xs, line.ys, strict=True)
+            if y is not None
+        )
+        for kind, stretch in itertools.groupby(kinds, key=lambda point: point[1]):
+            steps = [x for x, _ in stretch]
+            if kind:
+                marks.setdefault(steps[0], kind if len(steps) == 1 else f"{kind} to {steps[-1]:,}")
+    return dict(sorted(marks.items()))
 
 
 def ridges(tensor: Tensor, results: Sequence[Sketched | Skipped], binning: Binning) -> Histogram | None:

@@ -8,7 +8,7 @@ import streamlit as st
 
 from tensorlib.core.errors import TensorlibError
 
-_PLAIN = re.compile(r"[A-Za-z0-9×–]+(?:['-][A-Za-z0-9]+|[.,][0-9]+)*%?|-?[0-9.,]+(?:e[+-][0-9]+)?")
+_PLAIN = re.compile(r"[A-Za-z0-9×–→]+(?:['-][A-Za-z0-9]+|[.,][0-9]+)*%?|-?[0-9.,]+(?:e[+-][0-9]+)?")
 
 
 def code(name: str) -> str:
@@ -25,7 +25,7 @@ def sentence(text: str) -> str:
         opening, core, closing = found.groups()
         return found[0] if _PLAIN.fullmatch(core) and ":" not in closing[1:] else f"{opening}{code(core)}{closing}"
 
-    return re.sub(r"(\(?)(\S+?)(\)?[.,;:?]?)(?=\s|$)", word, " ".join(text.split()))
+    return re.sub(r"(\(?)(\S+?)((?:(?<!\()\))?[.,;:?]?)(?=\s|$)", word, " ".join(text.split()))
 
 
 @contextmanager

@@ -38,7 +38,9 @@ def test_ordinary_seeds_are_clear_and_the_odd_run_is_named(tmp_path, cli):
     )
     assert finding.advice == "It differs in noise (0.6, where the others have 0.0)."
     assert {one.run for one in findings} == {"noisy"}
-    assert cli("check", tmp_path, "--mute", "loss-diverged,loss-stalled").out.startswith("noisy departs from")
+    assert cli("check", tmp_path, "--mute", "loss-diverged,loss-stalled,bad-labels").out.startswith(
+        "noisy departs from"
+    )
 
 
 def test_each_run_and_what_lies_beside_them_is_checked_on_its_own(tmp_path):

@@ -161,7 +161,7 @@ def test_a_mistake_in_the_loop_is_shown_on_the_losss_curve():
     (finding,) = [one for one in tensorlib.check(run) if one.rule == "wrong-mode"]
     page, place = findings.link_to_proof(run, finding)
     figure = opened(page, **place).figures["proof"]
-    assert (figure.marks[1001], figure.lines[0].ys[:1290]) == ("finding", run.curve("loss")[1][:1290].tolist())
+    assert (figure.marks[1001], figure.lines[0].ys[:1290]) == ("from here", run.curve("loss")[1][:1290].tolist())
 
 
 def test_a_frozen_weight_is_proved_by_its_updates():

@@ -129,7 +129,7 @@ def bad_labels(evidence: Evidence) -> Iterator[Finding]:
             yield warning(
                 name,
                 step,
-                f"The {'loss' if stuck is loss else 'evaluation loss'} never gets below chance: it is "
+                f"The {'loss' if stuck is loss else 'evaluation loss'} ends no lower than chance: it is "
                 f"{number(stuck.late, 3)}, against {number(loss.chance, 3)}, though the weights move and no other "
                 "cause was found. The labels may not belong to their inputs.",
                 "Look at a few samples beside their labels. Check that both are shuffled, sorted and split together.",

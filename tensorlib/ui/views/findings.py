@@ -99,9 +99,11 @@ def cards(view: View) -> None:
 
 def _verdict(verdict: Verdict) -> None:
     colour, icon = _VERDICTS[verdict.level]
-    st.markdown(f"#### :{colour}[:material/{icon}:] {sentence(verdict.headline)}", anchors=False)
-    if verdict.details:
-        st.caption(" ".join(map(sentence, verdict.details)))
+    details = " ".join(map(sentence, verdict.details))
+    with st.container(gap=None):
+        st.markdown(f"### :{colour}[:material/{icon}:] {sentence(verdict.headline)}", anchors=False)
+        if details:
+            st.caption(details)
 
 
 def _chosen_curve(view: View) -> None:
@@ -145,10 +147,13 @@ def _card(view: View, cause: Finding, effects: Sequence[Finding], advise: bool) 
                 link(proof[0], "Show", ":material/arrow_forward:", **proof[1])
                 with st.popover(":material/link:", type="tertiary", help="Copy a link to this"):
                     st.code(address_of(proof[0], query_with(proof[1])), None, wrap_lines=True)
-        if advise:
-            st.markdown(f":material/build: {sentence(cause.advice)}")
         basis = f", {cause.basis}" if cause.kind == RuleKind.CAUSE else ""
-        st.caption(f"**{cause.rule}** · {cause.kind}{basis}")
+        about = f"**{cause.rule}** · {cause.kind}{basis}"
+        if advise and cause.kind == RuleKind.CAUSE:
+            st.markdown(f":material/build: {sentence(cause.advice)}")
+        elif advise:
+            about += f" · {sentence(cause.advice)}"
+        st.caption(about)
         errors = sum(effect.severity == "error" for effect in effects)  # They come first, and aren't folded away.
         if errors:
             _listed(view, effects[:errors])
