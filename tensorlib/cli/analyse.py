@@ -91,7 +91,9 @@ def check(options: Namespace) -> int:
 
 
 def _print_report(report: checking.Report) -> None:
-    say(str(verdict_of(report)))
+    verdict = verdict_of(report)
+    for line in [verdict.headline, *verdict.details] if report.findings else [str(verdict)]:
+        say(line)
     advised = set()
     for cause, effects in folded(report.findings):
         say(f"{cause.severity:8}{cause.rule}: {cause.message}")

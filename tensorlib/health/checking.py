@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tensorlib.core.data import Progress, no_progress
@@ -36,6 +36,7 @@ class Report:
     passed_over: list[str]
     skipped: list[Skipped]
     muted: list[str]
+    remarks: list[str] = field(default_factory=list)  # On what the run holds.
 
 
 def check(run: Run, *, thresholds: Mapping[str, float] | None = None, mute: Iterable[str] = ()) -> list[Finding]:
@@ -127,7 +128,14 @@ def _judged(evidence: Evidence, rules: Collection[Rule], muted: Sequence[str], p
             findings += [_completed(result, one, evidence) for result in results if isinstance(result, Finding)]
             passed_over += [result.what for result in results if isinstance(result, PassedOver)]
     in_order = ranked(findings, partial(_place_of, run))
-    return Report(in_order, checked, unchecked, passed_over, evidence.skipped, list(muted))
+    return Report(in_order, checked, unchecked, passed_over, evidence.skipped, list(muted), _remarks(evidence))
+
+
+def _remarks(evidence: Evidence) -> list[str]:
+    saved, logged = evidence.run.listed_steps("train"), max(evidence.training.curve("loss"), default=0)
+    if len(saved) != 1 or logged < saved[0] + 10:
+        return []
+    return [f"Tensors were saved only at step {saved[0]:,} of {logged:,}. To have later ones checked, save more often."]
 
 
 def _completed(finding: Finding, rule: Rule, evidence: Evidence) -> Finding:

@@ -79,6 +79,16 @@ class Course:
         return early - late <= least * abs(early) and start - late <= max(least * abs(start), noise)
 
     @property
+    def is_still_falling(self) -> bool:
+        """However slowly, as long as the fall over its last two thirds stands clear of the noise."""
+        half = self.values[len(self.values) // 3 :]
+        if len(half) < 6:
+            return False
+        earlier, later = np.array_split(half, 2)
+        noise = float(np.std(np.diff(half))) * (2 / len(half)) ** 0.5
+        return bool(earlier.mean() - later.mean() > 3 * noise)
+
+    @property
     def is_at_chance(self) -> bool:
         """Whether it has come to rest no lower than chance."""
         least = self.limits[STALLED_FALL]

@@ -16,7 +16,7 @@ from tensorlib.core.meaning import Role
 from tensorlib.core.run import evenly
 from tensorlib.core.tensor import Tensor
 from tensorlib.health import saved_batches
-from tensorlib.health.course import Course
+from tensorlib.health.course import LEAST_STEPS, Course
 from tensorlib.health.readings import Readings
 from tensorlib.health.training import Facts
 from tensorlib.semantics import names
@@ -133,12 +133,16 @@ class Evidence(Readings):
         known = [
             (step, one) for step, one in self.targets if one.get("chance") and one["loss"] > 0 and step is not None
         ]
-        losses = [self._bare_loss and self._bare_loss.at(step) for step, _ in known]
-        factors = np.array([loss / one["loss"] for loss, (_, one) in zip(losses, known, strict=True) if loss][:5])
+        # Once the term is small, other terms and the noise of single batches hide its factor.
+        telling = [
+            (step, one["loss"]) for at, (step, one) in enumerate(known) if at < 3 or one["loss"] > one["chance"] / 2
+        ]
+        losses = [self._bare_loss and self._bare_loss.at(step) for step, _ in telling]
+        factors = np.array([loss / term for loss, (_, term) in zip(losses, telling, strict=True) if loss])
         if (
             not factors.size
             or (factor := float(np.median(factors))) <= 0
-            or np.mean(np.abs(factors / factor - 1) < 0.3) < 0.6
+            or np.mean(np.abs(factors / factor - 1) < 0.3) < 0.7
         ):
             return None
         return factor * float(np.mean([one["chance"] for _, one in known[len(known) // 4 :]]))
@@ -194,8 +198,14 @@ class Evidence(Readings):
         loss = self.loss
         if loss is None or loss.chases or self._is_held_back:
             return False
+        # Weights that have hardly moved can't have learnt anything by heart, so such a fall is slow learning.
+        if loss.is_still_falling and 1e-3 < (self.moved or 0) < 0.3:
+            return False
         has_converged = (loss.progress or 0) > 0.5
-        return loss.is_at_chance or (loss.is_flat and loss.is_long and self.is_inert and not has_converged)
+        is_early = loss.steps[-1] - loss.steps[0] < 2 * LEAST_STEPS and not self.is_inert
+        return (loss.is_at_chance and not is_early) or (
+            loss.is_flat and loss.is_long and self.is_inert and not has_converged
+        )
 
     @cached_property
     def has_failed(self) -> bool:
@@ -206,6 +216,10 @@ class Evidence(Readings):
         loss = self.loss
         if self.has_failed or loss is None or not loss.is_long or loss.chases:
             return self.has_failed
+        # A loss with further terms has no level of chance, while its main term has.
+        late = [one["loss"] / one["chance"] for _, one in self.targets[-3:] if one.get("chance")]
+        if loss.progress is None and len(late) == 3 and min(late) > 0:
+            return (1 - float(np.mean(late))) / loss.learnable < progress
         fall = (float(loss.smooth[0]) - loss.late) / (abs(float(loss.smooth[0])) or 1)
         return fall < progress / 2 if loss.progress is None else loss.progress < progress
 

@@ -9,6 +9,8 @@ from tensorlib.health.ranking import SEVERITIES, folded
 from tensorlib.health.rule import RuleKind
 from tensorlib.health.rulebook import RULES
 
+_NEVER_CERTAIN = ("learning-rate", "bad-labels")  # Their rules see only the gross cases, and rule nothing out.
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -53,7 +55,8 @@ def _gaps(report: Report) -> tuple[str, ...]:
 def _without_alarms(report: Report, gaps: tuple[str, ...]) -> Verdict:
     if not set(report.checked) - {"unreadable"}:
         return Verdict("partial", "Nothing was checked.", gaps)
-    notes = (f"{plural(len(report.findings), 'note')} may be worth knowing.",) if report.findings else ()
+    worth_knowing = [f"{plural(len(report.findings), 'note')} may be worth knowing."] if report.findings else []
+    notes = (*worth_knowing, *report.remarks)
     if gaps:
         return Verdict("partial", "No warning, but not everything was checked.", gaps + notes)
     return Verdict("clear", f"Nothing wrong was found by the {plural(len(report.checked), 'rule')} that apply.", notes)
@@ -65,14 +68,11 @@ def _search(report: Report) -> tuple[str, ...]:
         rule.id for rule in RULES.values() if rule.kind is RuleKind.CAUSE and rule.id not in ("unreadable", "odd-run")
     ]
     raised = {finding.rule for finding in report.findings}
-    cleared = [rule for rule in causes if rule in report.checked and rule not in raised]
+    cleared = [rule for rule in causes if rule in report.checked and rule not in raised and rule not in _NEVER_CERTAIN]
     open_ones = [rule for rule in causes if rule in report.unchecked]
-    lacking = sorted(
-        {report.unchecked[rule].removeprefix("needs ") for rule in open_ones}, key=lambda what: "recording" not in what
-    )
     sentences = [
-        f"No sign of: {listing(cleared, 30)}." if cleared else "",
-        f"Telling {plural(len(open_ones), 'other cause')} would take {listing(lacking, 2)}." if open_ones else "",
+        f"Ruled out: {', '.join(cleared)}." if cleared else "",
+        f"Not recorded, or not part of this model: {', '.join(open_ones)}." if open_ones else "",
     ]
     return tuple(filter(None, sentences))
 

@@ -45,7 +45,9 @@ class Alarms:
         return kind if self._rung[kind] < MOST_FAULTS else ""
 
     def _is_spike(self, loss: float) -> bool:
-        if len(self._recent) < _LEAST_RECENT or loss <= self._recent[-1]:
+        if len(self._recent) < _LEAST_RECENT:  # Too few to tell their noise by, so only a huge jump counts.
+            return len(self._recent) > 1 and not self._rung[SPIKE] and loss > 20 * max(map(abs, self._recent)) > 0
+        if loss <= self._recent[-1]:
             return False
         if 0 < loss < 3 * min(self._recent):  # This spares nearly every step the sorting.
             return False

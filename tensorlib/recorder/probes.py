@@ -22,6 +22,7 @@ Facts = dict[str, Any]
 
 _LAYERS = frozenset("linear conv1d conv2d conv3d matmul __matmul__ mm addmm lstm gru rnn_tanh rnn_relu".split())
 _ENDINGS = ("softmax", "log_softmax", "sigmoid", "relu")
+_ENDING_MODULES = (nn.Softmax, nn.LogSoftmax, nn.Sigmoid, nn.ReLU)
 _MOST_GROUPS = 8
 
 
@@ -34,13 +35,14 @@ class _Onlooker(TorchFunctionMode):
     def __init__(self, call: Call) -> None:
         super().__init__()
         self._model, self._paths = call.model, [call.path]
+        self._entered: nn.Module | None = None
         self.outer_frame: Any = None
         self.functions: set[str] = set()
         self.dropouts: list[Facts] = []
         self.norms: list[Facts] = []
         self.first_layer: Facts = {}
         self.suspects: list[Facts] = []  # What might mix samples.
-        self.last_lines: dict[str, str | None] = {}
+        self.last_lines: dict[str, Facts] = {}
         self.last_output: torch.Tensor | None = None
 
     @property
@@ -48,12 +50,13 @@ class _Onlooker(TorchFunctionMode):
         return bool({"topk", "argmax"} & self.functions)
 
     def entering(self, module: nn.Module, args: Arguments) -> None:
-        member = self._model.member(module)
+        member, self._entered = self._model.member(module), module
         self._paths.append(member.path if member else self._paths[-1])
         if getattr(module, "batch_first", None) is False:
             self.suspects.append(self._here() | {"what": f"the {type(module).__name__} without batch_first=True"})
 
     def left(self, module: nn.Module, args: Arguments, kwargs: dict[str, Any], output: Any) -> None:
+        self._entered = None
         del self._paths[-1:]
         self.last_output = next(iter(_predictions(output)), self.last_output)
 
@@ -71,7 +74,7 @@ class _Onlooker(TorchFunctionMode):
             values = args[name == "addmm"].float()
             self.first_layer = {"mean": float(values.mean()), "std": float(values.std(correction=0))}
         elif name in _ENDINGS:
-            self.last_lines[name] = self._here()["source"]
+            self.last_lines[name] = self._here() | {"is_module": isinstance(self._entered, _ENDING_MODULES)}
         result = func(*args, **given)
         if name in ("view", "reshape") and _should_be_a_permute(args[0].shape, result.shape):
             shapes = f"{shape_text(args[0].shape)} to {shape_text(result.shape)}"

@@ -185,7 +185,7 @@ class Writer:
         bound = f"To stay within max_bytes ({size_text(max_bytes * self._ranks)})"
         if fit_flows(items, max(max_bytes * _FLOWS_SHARE, min(room / 2, 2**24))):
             self.note(
-                f"{bound}, layer outputs keep one sample, and the largest and innermost only a summary.", warn=False
+                f"{bound} over a long run, layer outputs keep one sample, and the largest only a summary.", warn=False
             )
         if fit_all(items, room):
             self.note(f"{bound}, the largest tensors are kept as summaries, without their values.")

@@ -272,12 +272,12 @@ def _mark_places(layers: _Layers, figure: Lines) -> None:
             .mark_rule(color=ALERT, strokeDash=[4, 3], strokeWidth=1.5)
             .encode(x=alt.X("x:Q"), tooltip=tips)
         )
-        first = (
-            layers.of(rows[:1])
-            .mark_text(align="right", dx=-4, y=6, color=ALERT)
-            .encode(x=alt.X("x:Q"), text=alt.Text("values:N"))
-        )
-        layers.add(rule, first)
+        layers.add(rule)
+        # The first mark of each kind has a label, on a line of its own.
+        firsts = {str(row["values"]).split()[0]: row for row in reversed(rows)}
+        for line, row in enumerate(firsts.values()):
+            label = layers.of([row]).mark_text(align="right", dx=-4, y=6 + 14 * line, color=ALERT)
+            layers.add(label.encode(x=alt.X("x:Q"), text=alt.Text("values:N")))
 
 
 def _bands(layers: _Layers, figure: Lines, span: Range) -> int:

@@ -149,10 +149,10 @@ def all_zero(evidence: Evidence) -> Iterator[Finding]:
         findings = []
         for series in candidates:
             stretch = lasting(series, lambda t: evidence[t].max_abs == 0 or evidence[t].norm == 0)
-            if len(stretch) >= min(len(series), 2):
-                # Behind a layer that starts at zero, there is nothing at first by design.
-                severity = "note" if len(series) == 1 and stretch[0].step == 0 else "warning"
+            # Behind a layer that starts at zero, there is nothing at first by design.
+            is_only_the_start = len(series) == 1 and series[0].step == 0 and evidence.loss is not None
+            if len(stretch) >= min(len(series), 2) and not is_only_the_start:
                 findings.append(
-                    found(severity, stretch[0], f"{stretch[0].label} is zero throughout{since(stretch[0])}.")
+                    found("warning", stretch[0], f"{stretch[0].label} is zero throughout{since(stretch[0])}.")
                 )
         yield from together(findings, noun)

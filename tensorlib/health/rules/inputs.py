@@ -210,7 +210,7 @@ def same_batch(evidence: Evidence) -> Iterator[Finding]:
     is_stuck = batches > 1 or repeats < len(prints) - 1
     is_a_slice = seen.get("part_of", 1) >= 4
     has_gap = bool(held_out and loss and held_out.late > 5 * loss.late and held_out.late > 0.4 * held_out.first)
-    is_batch_sized = size >= _LEAST_BATCH and size & (size - 1) == 0 and size <= (256 if has_gap else 128)
+    is_batch_sized = size >= _LEAST_BATCH and size & (size - 1) == 0 and size <= (256 if has_gap else 64)
     is_likely = batches != 1 and (is_a_slice or is_batch_sized or (has_gap and _LEAST_BATCH <= size <= 64))
     loader = f" The loader has {batches:,} batches." if batches > 1 else ""
     yield warning(
@@ -322,7 +322,14 @@ def bad_batch(evidence: Evidence) -> Iterator[Finding]:
         # An epoch's last batch may be of one sample, whose loss can be anything.
         given = (one for own in evidence.series(Role.PREDICTION, Role.INPUT) for one in own if one.step == step)
         size = max((one.shape[0] for one in given if one.shape), default=0)
-        if is_alone and loss.chance and value > 1.5 * loss.chance and not loss.chases and size >= 16:
+        if (
+            is_alone
+            and loss.chance
+            and value > 1.5 * loss.chance
+            and not loss.chases
+            and size >= 16
+            and len(before) >= 10
+        ):
             yield warning(
                 "loss",
                 step,

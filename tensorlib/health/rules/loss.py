@@ -55,14 +55,16 @@ def loss_diverged(evidence: Evidence) -> Iterator[Finding]:
     RuleKind.OUTCOME,
     "the loss doesn't fall",
     priority=220,
-    advice="Unless the model was trained already, try whether it can learn a single batch by heart.",
+    advice="Train for longer, try a higher or a lower rate, and see whether it can learn a single batch by heart.",
     proof=proofs.by_curve("loss"),
     thresholds=(STALLED_FALL,),
 )
 def loss_stalled(evidence: Evidence) -> Iterator[Finding]:
     loss = _course(evidence.loss, 5)
     has_converged = (loss.progress or 0) > 0.5
-    if evidence.has_stalled or (loss.is_flat and not has_converged and not loss.chases and loss.divergence is None):
+    if evidence.has_stalled or (
+        loss.is_flat and not has_converged and not loss.is_still_falling and not loss.chases and loss.divergence is None
+    ):
         level = f", and chance is {number(loss.chance, 3)}" if loss.chance else ""
         message = (
             f"{loss.name} goes from about {number(float(loss.smooth[0]), 3)} to {number(loss.late, 3)} by step "

@@ -116,14 +116,17 @@ def _blamed(
     tensor = next(iter(own_outputs or in_computation_order(ends)), first) if is_forward else first
     where = {None: "outside the model's modules", "": "in the model's own forward"}.get(module, f"in {module}")
     operation = culprit["operation"] if is_forward else f"the derivative of {culprit['operation']}"
+    is_log_of_zero = is_forward and operation == "log" and any(one.get("min") == 0 for one in culprit["operands"])
+    has_nan = any(evidence[one].nan for one in broken)
     ranges = [
         f"{number(float(one['min']), 3)} to {number(float(one['max']), 3)} ({one['dtype']})"
         for one in culprit["operands"]
         if "min" in one
     ]
     sentences = [
-        f"{'NaN' if any(evidence[one].nan for one in broken) else 'Infinity'} first appears at step {first.step:,}, "
-        f"made by {operation} {where}{f', at {source}' if source else ''}.",
+        f"{'NaN' if has_nan else 'Infinity'} first appears at step {first.step:,}, "
+        f"{'from an infinity ' if has_nan and is_log_of_zero else ''}made by {operation} "
+        f"{where}{f', at {source}' if source else ''}.",
         f"It was given values from {' and from '.join(ranges)}." if ranges else "",
         culprit.get("remark", ""),
         f"It reaches {plural(others + 1, 'saved tensor')}.",

@@ -17,6 +17,8 @@ _REARRANGING = ("transpose", "permute", "t", "slice", "select")
 _WANTING_LOGITS = ("log_softmax", "softmax", "logsumexp")
 _LIKELIHOODS = ("binary_cross_entropy", "binary_cross_entropy_with_logits", "mse_loss", "smooth_l1_loss", "huber_loss")
 _PICKING = ("nll_loss", "gather", "index", "mul", "binary_cross_entropy", "log_softmax")
+_DIVERGENCE = (("sub", -1), ("mul", 1))
+_GUARDS = ("add", "clamp", "clamp_min")
 _RAW = ("addmm", "mm", "bmm", "convolution")
 
 # For each mistake: what is wrong, and what to do.
@@ -30,7 +32,7 @@ _INPUTS = {
     ),
     "no log": (
         "wants log-probabilities, and is given other values",
-        "Use cross_entropy on the logits, or apply log_softmax",
+        "Give it the log_softmax of the logits",
     ),
     "over the batch": (
         "is given a softmax over another axis than the classes",
@@ -87,10 +89,27 @@ def _without_a_log(evidence: Evidence) -> tuple[int, Chain, str] | None:
     """Whatever lies between the last layer and a negative log-likelihood, one part of it must be a logarithm."""
     for step, chains in evidence.training.forms:
         own = [chain for chain in chains if any(link["operation"] == "nll_loss" for link in chain)]
+        # kl_div leaves only a difference and a product, and goes below zero only if it isn't given logarithms.
+        if evidence.loss and evidence.loss.late < 0 and not evidence.loss.chases:
+            steps = ([(link["operation"], link.get("sign")) for link in chain] for chain in chains)
+            own += [chain for chain, links in zip(chains, steps, strict=True) if _DIVERGENCE in pairwise(links)]
         has_log = any("log" in link["operation"] for chain in chains for link in chain)
         if own and not has_log and all(chain[-1]["operation"] in _RAW for chain in own):
             return step, own[0], "no log"
     return None
+
+
+def _place_of(evidence: Evidence, chain: Chain, mistake: str) -> tuple[str | None, str]:
+    """The line that calls the function at fault, and the module's name if it is a module of its own."""
+    function = "sigmoid" if "sigmoid" in mistake else "relu" if mistake == "relu" else "softmax"
+    own = [link.get("source") for link in chain if link["operation"].endswith(function)][-1:]
+    if mistake == "no log" or any(own):
+        return next(filter(None, own), _line(chain)), ""
+    lasts = (
+        call["lines"].get(function) or call["lines"].get("log_softmax") for _, call in evidence.training.probed("lines")
+    )
+    last = next(filter(None, lasts), None)
+    return (last["source"], last["layer"] if last["is_module"] else "") if last else (_line(chain), "")
 
 
 @rule(
@@ -105,26 +124,24 @@ def _without_a_log(evidence: Evidence) -> tuple[int, Chain, str] | None:
 def loss_input(evidence: Evidence) -> Iterator[Finding]:
     if found := _by_form(evidence, _wrong_input) or _without_a_log(evidence):
         step, chain, mistake = found
-        function = "sigmoid" if "sigmoid" in mistake else "relu" if mistake == "relu" else "softmax"
-        in_model = [call["lines"] for _, call in evidence.training.probed("lines")]
-        own = [link.get("source") for link in chain if link["operation"].endswith(function)][-1:]
-        line = next(
-            filter(
-                None,
-                [*own, *(lines.get(function) or lines.get("log_softmax") for lines in in_model if mistake != "no log")],
-            ),
-            _line(chain),
-        )
+        line, module = _place_of(evidence, chain, mistake)
         order = " → ".join(link["operation"] for link in reversed(chain[-4:]))
         measured = f"Its graph runs {order}."
     elif saved := _by_values(evidence, *_INPUTS):
-        step, line, mistake = saved[0] or 0, None, saved[1]["mistake"]
+        step, line, module, mistake = saved[0] or 0, None, "", saved[1]["mistake"]
         measured = f"That, worked out from {saved[1]['output']} and {saved[1]['target']['name']}, gives the saved loss."
     else:
         return
     wrong, advice = _INPUTS[mistake]
     name = evidence.loss.name if evidence.loss else "loss"
-    yield warning(name, step, f"The loss {wrong}. {measured}", f"{advice}{at_line(line)}.", basis=EXACT, source=line)
+    yield warning(
+        name,
+        step,
+        f"The loss {wrong}. {measured}",
+        f"{advice}{f', in the module {module}' if module else at_line(line)}.",
+        basis=EXACT,
+        source=line,
+    )
 
 
 def _broadcast(chain: Chain) -> str:
@@ -178,7 +195,9 @@ def loss_broadcast(evidence: Evidence) -> Iterator[Finding]:
 def _direction(chain: Chain) -> int:
     """1 if the loss falls as the targets become likelier, -1 if it rises, and 0 if this chain doesn't tell."""
     sign = 1
-    for link, following in zip(chain, [*chain[1:], {"operation": ""}], strict=True):
+    for at, link in enumerate(chain):
+        # A small constant often keeps a probability from zero.
+        following = next((one for one in chain[at + 1 :] if one["operation"] not in _GUARDS), {"operation": ""})
         operation, after = link["operation"], following["operation"]
         if operation in _LIKELIHOODS or (operation in ("pow", "abs") and after == "sub" and following.get("is_alone")):
             return sign

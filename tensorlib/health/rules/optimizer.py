@@ -171,12 +171,9 @@ def _too_low(evidence: Evidence) -> Finding | None:
     is_warming_up = len(rates) > 1 and rates[-1] > rates[-2] >= max(rates[:-1])
     worst = max(audits, key=lambda audit: audit.update_ratio, default=None)
     ratio, group = (worst.update_ratio, _main_group(worst)) if worst else (0, {})
-    if (
-        not moved
-        or moved > (0.1 if worst else 0.02)
-        or ratio > evidence.limits[STEP_RATIO_LOW]
-        or (is_warming_up and not evidence.is_inert)
-    ):
+    # A pretrained model is rightly tuned with far smaller steps.
+    limit = evidence.limits[STEP_RATIO_LOW] / (1 if evidence.looks_fresh else 10)
+    if not moved or moved > (0.1 if worst else 0.02) or ratio > limit or (is_warming_up and not evidence.is_inert):
         return None
     if worst and max(worst.update_ratios.values(), default=0) > 10 * evidence.limits[STEP_RATIO_LOW]:
         return None  # Some layers do move, so it is the gradients of the others that are too small.

@@ -18,6 +18,7 @@ from tensorlib.health.proofs import Proof
 from tensorlib.health.rule import PassedOver, RuleKind, found, rule
 from tensorlib.reduce.engine import parallel
 from tensorlib.semantics.axes import channel_axis
+from tensorlib.semantics.names import other_lora_factor
 
 OUTLIER_LOSS_DB = Threshold("outlier_loss_db", 6)
 LOW_RANK_SHARE = Threshold("low_rank_share", 0.25)
@@ -142,7 +143,9 @@ def low_rank(evidence: Evidence) -> Iterator[Finding | PassedOver]:
 )
 def duplicate_channels(evidence: Evidence) -> Iterator[Finding | PassedOver]:
     affordable, passed_over = _affordable(evidence, "Duplicate channels", 2)
-    weights = [weight for weight in affordable if _sides(weight)[1] >= 8]
+    weights = [
+        weight for weight in affordable if _sides(weight)[1] >= 8 and other_lora_factor(weight.name) == weight.name
+    ]
     scored = []
     for weight, twins in zip(
         weights, parallel(lambda w: measures.twins(w, channel_axis(w)), weights, threads=1), strict=True

@@ -23,6 +23,7 @@ _CLUTTER = re.compile(
     r"\.(txt|md|rst|log|csv|tsv|jsonl?|ya?ml|toml|cfg|ini|xml|html|py|ipynb|sh|png|jpe?g|gif|svg|pdf|wav|mp[34]|lock)$",
     re.IGNORECASE,
 )
+_LOSS_HISTORIES = ("trainer_state.json", "metrics.csv")
 
 
 def contents_of(tree: Tree, depth: int = 0) -> Contents:
@@ -38,6 +39,8 @@ def contents_of(tree: Tree, depth: int = 0) -> Contents:
             rest = [path for path in rest if not path.startswith(root)]
     if copies := shards.other_copies(rest):
         found.notes.append(f"Left out as copies of the model for other frameworks: {listing(sorted(copies), 4)}.")
+    if histories := sorted({name for path in rest if (name := posixpath.basename(path)) in _LOSS_HISTORIES}):
+        found.notes.append(f"The losses logged in {listing(histories)} aren't read, and so aren't checked.")
     loose = [path for path in rest if path not in copies and _may_hold_tensors(path)]
     for root, contents in reversed(nested):
         _absorb(found, contents, root if loose or len(nested) > 1 else "")
