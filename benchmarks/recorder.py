@@ -30,7 +30,7 @@ def training(sequences):
     model, tokens = Transformer(), torch.randint(1000, (sequences, 65))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 
-    def step():
+    def step(tokens=tokens):
         nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -60,10 +60,15 @@ def unsaved_step(folder, sequences):
         return seconds(step)
 
     with recording(folder, every=10**9) as session:
-        for _ in range(150):
-            with unhooked(session):
-                plain = second_of_two()
-            pairs.append((plain, second_of_two()))
+        step()
+        for _ in range(130):  # The first steps are looked at more closely than those of a long run.
+            step(torch.randint(1000, (1, 9)))
+        for count in range(120):
+            times = {}
+            for is_watched in (False, True) if count % 2 else (True, False):  # Neither always goes first.
+                with contextlib.nullcontext() if is_watched else unhooked(session):
+                    times[is_watched] = second_of_two()
+            pairs.append((times[False], times[True]))
     usual, extra = statistics.median(a for a, _ in pairs), statistics.median(b - a for a, b in pairs)
     cost = f"{extra / usual:+.1%} ({extra * 1e6:.0f} µs on {usual * 1e3:.1f} ms)"
     return f"a step of {sequences} sequences that isn't saved", cost
