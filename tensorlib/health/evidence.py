@@ -112,6 +112,10 @@ class Evidence(Readings):
         ]
 
     @cached_property
+    def inputs(self) -> list[Batch]:
+        return [(step, facts["input"]) for step, facts in self.batches if facts.get("input")]
+
+    @cached_property
     def targets(self) -> list[Batch]:
         return [(step, facts["target"]) for step, facts in self.batches if "target" in facts]
 

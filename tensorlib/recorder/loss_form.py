@@ -121,6 +121,10 @@ def labels_of(losses: Sequence[torch.Tensor]) -> torch.Tensor | None:
     return None
 
 
+def labels_written_by_hand(losses: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    return next((term.target for term in terms_of(losses, []) if term.form == "classes"), None)
+
+
 def _picked(node: Any) -> torch.Tensor | None:
     picked = saved_by(node, "index") if operation_of(node) == "gather" else (saved_by(node, "indices") or [None])[-1]
     return picked if picked is not None and picked.dtype is torch.int64 else None

@@ -176,7 +176,7 @@ def as_evaluated(call: Call, given: torch.Tensor, alignment: Mapping[str, int] |
     if output.ndim == 2 and len(output) == given.shape[0] * given.shape[1] != len(given):
         output = output.reshape(*given.shape[:2], -1)
     # Rounding differs with the shapes of products, which a router may change.
-    floor = 8 * torch.finfo(call.autocast or output.dtype).eps * float(output.float().abs().max()) + 1e-30
+    floor = 8 * torch.finfo(call.autocast or output.dtype).eps * float(max(output.max(), -output.min())) + 1e-30
 
     def effect(axis: int, part: slice, output_axis: int) -> torch.Tensor | None:
         """The largest change of each slice of the output, when a part of the input is replaced by another."""
@@ -186,8 +186,9 @@ def as_evaluated(call: Call, given: torch.Tensor, alignment: Mapping[str, int] |
         changed = _run(call, as_evaluated=True, changed=(given, other)).prediction
         if changed is None or changed.numel() != output.numel():
             return None
-        gaps = (changed.reshape(output.shape) - output).float().abs().movedim(output_axis, 0)
-        gaps = gaps.reshape(len(gaps), -1).amax(1)
+        gaps = (changed.reshape(output.shape) - output).abs_()  # Logits may be too large for more copies.
+        rest = [other for other in range(gaps.ndim) if other != output_axis]
+        gaps = (gaps.amax(rest) if rest else gaps).float()
         return gaps if float(gaps.max()) > floor else None
 
     if not _may_mix_by_design(call, given, output, plain.seen):

@@ -18,7 +18,7 @@ from torch.nn.modules.loss import _Loss
 from torch.optim import Optimizer
 
 from tensorlib.core.meaning import Role
-from tensorlib.recorder import alarms, devices, facts, hooks, loss_graph, side_pass
+from tensorlib.recorder import alarms, devices, facts, hooks, loss_form, loss_graph, side_pass
 from tensorlib.recorder.alarms import Alarms
 from tensorlib.recorder.audit import Auditor
 from tensorlib.recorder.calls import Call, CallWatcher, detached
@@ -203,7 +203,8 @@ class Session:
             phase.loss_code, phase.target = [*phase.loss_code[-63:], code], code.target
             phase.loss_code_is_broken = is_broken
             if self._may_be_due:
-                phase.target = loss_graph.target_of(losses)
+                target = loss_graph.target_of(losses)
+                phase.target = loss_form.labels_written_by_hand(losses) if target is None else target
             if losses:
                 self._look_closer(phase, losses, code)
 
@@ -243,7 +244,8 @@ class Session:
             phase = self._phase
             phase.backwards, phase.is_after_backward, phase.gradients = phase.backwards + 1, True, None
             self._norms = Norms.of(self.models.parameters(), phase.scale)
-            self._auditor.after_backward(self._norms)
+            with self.writer.guarded("Auditing a step"):
+                self._auditor.after_backward(self._norms)
             if not self.automatic:
                 return
             self._optimizers.remember_gradient()
@@ -278,7 +280,8 @@ class Session:
     def updating(self, optimizer: Optimizer) -> None:
         with self.writer.guarded("Watching an update"):
             is_ours = self._optimizers.is_ours(optimizer, adopt=self.automatic)
-            self._auditor.updating(optimizer, self._norms, self._unscaled)
+            with self.writer.guarded("Auditing a step"):
+                self._auditor.updating(optimizer, self._norms, self._unscaled)
             if not is_ours:
                 return
             if not self.automatic:

@@ -5,21 +5,16 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from tensorlib.core.meaning import Role
-from tensorlib.core.tensor import Tensor
-from tensorlib.core.text import listing, number, plural
+from tensorlib.core.text import number, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, LIKELY, Finding
 from tensorlib.health.readings import RECORDING, LacksData, Series
 from tensorlib.health.rule import STARVED, UPSET, RuleKind, at_line, parameters_text, rule, warning
-from tensorlib.health.training import Facts, Parameter, Training
+from tensorlib.health.training import Facts, Parameter
 from tensorlib.semantics.names import is_a_side_output, parameter_of
 
 _LEAST_BACKWARDS, _LEAST_ACCUMULATED = 4, 32
-_NOT_AVERAGED = (
-    "Their gradients aren't averaged. Call the DistributedDataParallel wrapper rather than its .module, leave "
-    "no_sync before the last backward, or all-reduce each grad in place."
-)
 
 
 @rule(
@@ -275,170 +270,3 @@ def cut_off(evidence: Evidence) -> Iterator[Finding]:
             evidence={"parameters": len(names), "values": sum(one.count for one in lost)},
         )
         return
-
-
-@rule(
-    "wrong-mode",
-    RuleKind.CAUSE,
-    "dropout or batch norm runs in the wrong mode",
-    priority=31,
-    proof=proofs.by_curve("loss"),
-    explains=("batch-norm", "overfit", "loss-stalled", "loss-diverged", "dead-units", "learning-rate"),
-)
-def wrong_mode(evidence: Evidence) -> Iterator[Finding]:
-    evidence.audits(with_parameters=False)
-    if not evidence.training.has_rivals:
-        yield from _trained_in_eval_mode(evidence)
-        yield from _evaluated_in_training_mode(evidence)
-
-
-def _trained_in_eval_mode(evidence: Evidence) -> Iterator[Finding]:
-    training, latest = evidence.training, evidence.training.latest
-    learning = [one.name for one in latest.parameters.values() if one.moved] if latest else []
-    dropouts = {call["of"]: call["dropouts"] for _, call in training.probed("dropouts")}
-    changes = list(training.noted("in_eval_mode"))
-    ends = [step for step, _ in changes[1:]] + [latest.step + 1 if latest else 0]
-    for (step, resting), end in zip(changes, ends, strict=False):
-        layers = [
-            one
-            for one in resting["layers"]
-            if _holds_any(one["block"], learning) and (not one["is_norm"] or _holds_any(one["layer"], learning))
-        ]
-        by_function = [
-            one for call in resting["calls"] for one in dropouts.get(call, ()) if _holds_any(one["layer"], learning)
-        ]
-        if end - step > 1 and (layers or by_function):
-            has_norm = any(one["is_norm"] for one in layers)
-            layers = [one for one in layers if one["is_norm"] == has_norm]
-            named = list(
-                dict.fromkeys([one["layer"] for one in layers] or [one["source"] or "the model" for one in by_function])
-            )
-            effect = "batch norm uses old statistics and stops updating them" if has_norm else "dropout is off"
-            after = (
-                "after each evaluation"
-                if step > training.audits[0].step
-                else "before the loop. A loaded model may come in eval mode"
-            )
-            yield warning(
-                "loss",
-                step,
-                f"The model is trained in eval mode from step {step:,} to {end - 1:,}, so {effect}: "
-                f"{listing(named, 3)}.",
-                f"Call model.train() {after}.",
-                basis=EXACT,
-                source=resting["source"],
-                evidence={"layers": len(named)},
-            )
-            return
-
-
-def _holds_any(module: str, parameters: Sequence[str]) -> bool:
-    return any(not module or name.startswith(f"{module}.") for name in parameters)
-
-
-def _evaluated_in_training_mode(evidence: Evidence) -> Iterator[Finding]:
-    training, latest = evidence.training, evidence.training.latest
-    trained = {call["of"]: call for _, call in training.probed("dropouts")}
-    for step, look in training.evaluation_passes if latest and not training.is_weighted_by_rewards else ():
-        name = look["input"].get("of")
-        rounds = latest.facts["evaluations"].get(name, {}) if latest and name in trained else {}
-        wrong, right = rounds.get("in_training_mode", 0), rounds.get("in_eval_mode", 0)
-        # A pass at nearly every step makes targets or actions, and is no evaluation.
-        is_evaluation = evidence.evaluation_loss is not None or (
-            latest is not None and wrong + right <= latest.facts["totals"]["steps"] / 2
-        )
-        if not rounds or not is_evaluation:
-            continue
-        active = [one["layer"] for one in look["active"]] or [
-            one["source"] for one in trained[name]["dropouts"] if one["is_on"]
-        ]
-        if look["is_training"] and wrong > right and active:
-            has_norm = any(one["is_norm"] for one in look["active"])
-            effect = "batch norm learns from the held-out data" if has_norm else "dropout spoils the scores"
-            yield warning(
-                "loss",
-                step,
-                f"The model is evaluated in training mode{at_line(look['source'])}, so {effect}: "
-                f"{listing(list(dict.fromkeys(active)), 3)}. That holds for {wrong:,} of "
-                f"{plural(wrong + right, 'evaluation')}.",
-                "Call model.eval() before evaluating, and model.train() after. no_grad alone doesn't switch the mode.",
-                basis=EXACT,
-                source=look["source"],
-                evidence={"in_training_mode": wrong, "in_eval_mode": right},
-            )
-            return
-        if right and (stuck := trained[name].get("dropouts_in_evaluation")):
-            yield warning(
-                "loss",
-                step,
-                f"A dropout of {stuck[0]['p']:g}{at_line(stuck[0]['source'])} stays on in eval mode, and spoils the "
-                "scores.",
-                "Pass training=self.training to a functional dropout, or a dropout_p of 0 when evaluating.",
-                basis=EXACT,
-                source=stuck[0]["source"],
-                evidence={"p": stuck[0]["p"]},
-            )
-            return
-
-
-@rule(
-    "replicas-differ",
-    RuleKind.CAUSE,
-    "the workers' copies of the model drift apart",
-    priority=55,
-    proof=proofs.by("over-steps"),
-    explains=("overfit", "loss-stalled"),
-)
-def replicas_differ(evidence: Evidence) -> Iterator[Finding]:
-    copies: dict[int | None, dict[str, list[Tensor]]] = {}
-    for tensor, summary in evidence.statistics.items():
-        is_whole = not tensor.name.startswith("shards/") and not summary.non_finite
-        if (
-            tensor.role is Role.WEIGHT
-            and tensor.frame.worker
-            and is_whole
-            and tensor.frame.mode in (None, "train", "global")
-        ):
-            copies.setdefault(tensor.step, {}).setdefault(tensor.name, []).append(tensor)
-    shared = {
-        step: [own for own in by_name.values() if len(own) > 1 and len({one.shape for one in own}) == 1]
-        for step, by_name in copies.items()
-    }
-    if not any(shared.values()):
-        raise LacksData("the weights of several workers")
-    apart = {
-        step: [own for own in weights if not all(evidence.is_unchanged(own[0], one) for one in own[1:])]
-        for step, weights in shared.items()
-        if weights
-    }
-    steps = list(apart)
-    if not apart[steps[-1]]:
-        yield from _apart_in_audits(evidence, shared[steps[-1]][0], steps[-1] or 0)
-    # A model that is split over workers has different weights under one name from the start, and keeps its norms alike.
-    began_alike = not apart[steps[0]]
-    if apart[steps[-1]] and (began_alike or len(apart[steps[-1]]) == len(shared[steps[-1]])):
-        step = next(step for step in steps if apart[step])
-        names, (one, other, *_) = [own[0].name for own in apart[steps[-1]]], apart[step][0]
-        yield warning(
-            names[0],
-            step,
-            f"{len(names):,} of {plural(len(shared[steps[-1]]), 'weight')} differ between {one.frame.worker} and "
-            f"{other.frame.worker}, {'by' if began_alike else 'already at'} step {step:,}. Each worker trains a model "
-            "of its own.",
-            _NOT_AVERAGED
-            if began_alike
-            else "Wrap the model in DistributedDataParallel, which starts all workers alike and averages gradients.",
-            others=names[1:],
-            basis=EXACT,
-            evidence={"weights": len(names)},
-        )
-
-
-def _apart_in_audits(evidence: Evidence, copies: list[Tensor], alike_at: int) -> Iterator[Finding]:
-    """A run may end before its second save."""
-    one, other = (Training(evidence.run, tensor.frame.worker) for tensor in copies[:2])
-    sums = {audit.step: audit.facts["checksum"] for audit in other.audits if audit.step > alike_at}
-    steps = [audit.step for audit in one.audits if abs(sums.get(audit.step, math.nan) - audit.facts["checksum"]) > 0]
-    if steps and steps[-1] == max(sums):
-        message = f"The weights of {one.worker} and {other.worker} differ from step {steps[0]:,} on."
-        yield warning(copies[0].name, steps[0], message, _NOT_AVERAGED, basis=EXACT)
