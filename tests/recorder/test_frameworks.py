@@ -65,6 +65,10 @@ def fine_tune(folder, callbacks=(), resume=None, **settings):
     return trainer
 
 
+def alarms(folder):
+    return [finding.message for finding in tensorlib.check(tensorlib.open(folder)) if finding.severity != "note"]
+
+
 def history(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
 
@@ -87,6 +91,7 @@ def test_trainer_with_lora(way, checkpointing, tmp_path):
     assert run.tensor("input/labels", mode="train").role == "target"
     if callbacks:
         assert (run.settings["vocabulary"]["size"], run.settings["config"]["max_steps"]) == (20, 6)
+    assert alarms(folder) == alarms(tmp_path / "out") == []
     unwatched = fine_tune(tmp_path / "again", **settings)
     assert all(map(torch.equal, trainer.model.parameters(), unwatched.model.parameters()))
 
@@ -124,7 +129,7 @@ def test_lightning(way, tmp_path):
     with our_warnings() as said, contextlib.nullcontext() if callbacks else recording(tmp_path / "run", every=3):
         module = Classifier()
         loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*batch()), 4)
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        quiet = {"enable_progress_bar": False, "default_root_dir": tmp_path / "out"}
         trainer = lightning.Trainer(
             max_epochs=2, accelerator="cpu", gradient_clip_val=0.01, callbacks=callbacks, **quiet
         )
@@ -134,6 +139,7 @@ def test_lightning(way, tmp_path):
     assert (said, run.steps("activations/net.1", mode="train")) == ([], [0, 3, 6])
     assert_allclose(run.curve("loss")[1], module.losses)
     assert run.curve("gradient_norm")[1].min() > 0.02
+    assert alarms(tmp_path / "run") == alarms(tmp_path / "out") == []
     steps, values = run.curve("loss", "eval")
     assert (steps.tolist(), values[-1]) == ([3, 7], pytest.approx(float(trainer.callback_metrics["val_loss"])))
     assert (run.tensor("target", mode="train").shape, run.tensor("output", mode="train").shape) == ((4,), (4, 3))
