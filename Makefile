@@ -23,7 +23,7 @@ bench: .venv/.dev .venv-smdebug/.ready chromium
 
 .venv/.app: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements.txt -e .
+	$(BIN)/pip install --quiet $(PIP_OPTIONS) -r requirements.txt -e .
 	touch $@
 
 .venv/.dev: .venv/.app requirements-dev.txt
