@@ -27,7 +27,7 @@ bench: .venv/.dev .venv-smdebug/.ready chromium
 	touch $@
 
 .venv/.dev: .venv/.app requirements-dev.txt
-	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
+	$(BIN)/pip install --quiet $(PIP_OPTIONS) -r requirements-dev.txt
 	touch $@
 
 .venv-smdebug/.ready: requirements-smdebug.txt
