@@ -5,6 +5,8 @@ from torch.nn import functional
 import tensorlib
 from tests.support.training import batch, mlp
 
+pytestmark = pytest.mark.slow
+
 
 def train(folder, seed, noise=0.0, clears=True):
     model = mlp(seed)
@@ -20,7 +22,6 @@ def train(folder, seed, noise=0.0, clears=True):
                 optimizer.zero_grad()
 
 
-@pytest.mark.slow
 def test_ordinary_seeds_are_clear_and_the_odd_run_is_named(tmp_path, cli):
     for seed in range(10):
         train(tmp_path / f"seed{seed}", seed)

@@ -8,6 +8,8 @@ import tensorlib
 from tensorlib.health.training import Training
 from tests.support.training import batch, fit, mlp, pretend_a_slow_device, recording
 
+pytestmark = pytest.mark.slow
+
 
 def audits_of(folder):
     return Training(tensorlib.open(folder)).audits

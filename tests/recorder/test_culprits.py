@@ -11,6 +11,8 @@ from torch import nn
 import tensorlib
 from tests.support.training import pretend_a_slow_device, recording
 
+pytestmark = pytest.mark.slow
+
 
 class Block(nn.Module):
     def __init__(self, function):

@@ -18,6 +18,8 @@ from tests.support.app import running
 from tests.support.files import FIXTURES
 from tests.support.training import fit, mlp, our_warnings, recording
 
+pytestmark = pytest.mark.slow
+
 
 def wide(width=256):
     torch.manual_seed(0)
@@ -163,7 +165,6 @@ def test_a_damaged_line_of_the_log_is_reported(tmp_path):
     assert (run.names() != [], "damaged at line 1" in run.skipped[0].reason) == (True, True)
 
 
-@pytest.mark.slow
 def test_a_second_process_is_refused(tmp_path):
     (tmp_path / "train.py").write_text("print('started')")
     command = [sys.executable, "-m", "tensorlib.cli", "record", "--out", tmp_path / "run", tmp_path / "train.py"]

@@ -13,6 +13,8 @@ from torch import nn
 import tensorlib
 from tests.support.training import batch, fit, mlp, our_warnings, pretend_a_slow_device, recording
 
+pytestmark = pytest.mark.slow
+
 
 def norm_of(model):
     return float(torch.cat([one.grad.double().flatten() for one in model.parameters()]).norm())
