@@ -17,6 +17,8 @@ def _private_environment(tmp_path_factory):
         del os.environ[name]
     os.environ.update(
         TENSORLOUPE_CACHE=str(tmp_path_factory.mktemp("cache")),
+        KERAS_BACKEND="torch",
+        KERAS_HOME=str(tmp_path_factory.mktemp("keras")),
         AWS_EC2_METADATA_DISABLED="true",
         AWS_ACCESS_KEY_ID="unused",
         AWS_SECRET_ACCESS_KEY="unused",

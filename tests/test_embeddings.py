@@ -42,10 +42,10 @@ def test_labels_as_spreadsheets_save_them(text):
     assert labels.parse("labels.txt", text.encode()).names == ["a,b", "c"]
 
 
-@pytest.mark.parametrize("above", ["# Exported today", "Title\t"])
-def test_a_stray_line_is_refused_rather_than_shift_the_labels(above):
-    with pytest.raises(TensorlibError, match="Line 1 of"):
-        labels.parse("metadata.tsv", f"{above}\nword\tkind\na\tx\nb\ty".encode())
+@pytest.mark.parametrize("stray", ["# Exported today", "Title\t"])
+def test_a_stray_line_is_refused_rather_than_shift_the_labels(stray):
+    with pytest.raises(TensorlibError, match="Line 3 of"):
+        labels.parse("metadata.tsv", f"word\tkind\na\tx\n{stray}\nb\ty".encode())
 
 
 def test_names_that_end_in_numbers_are_not_counts():

@@ -16,6 +16,7 @@ from tensorlib.core.tensor import Tensor, TensorRef, batches
 from tensorlib.reduce import disk_cache, reductions
 from tensorlib.semantics.axes import channel_axis
 from tensorlib.sources import opening
+from tensorlib.sources.io.trees import RawLayout, Tree
 
 _BATCH_VALUES = 2**24
 _BATCH_TENSORS = 256
@@ -73,6 +74,7 @@ def _on_cluster(run: Run, tensors: Sequence[Tensor], scheduler: str, progress: P
     except (OSError, ValueError) as error:
         raise TensorlibError(f"No Dask scheduler answers at {scheduler}: {error}. Check the address.") from error
     location = os.path.realpath(run.location) if os.path.exists(run.location) else run.location  # noqa: PTH110
+    raw = run.files.raw if isinstance(run.files, Tree) else None
     failed, done = [], 0
     with client:
         try:
@@ -81,7 +83,7 @@ def _on_cluster(run: Run, tensors: Sequence[Tensor], scheduler: str, progress: P
             raise TensorlibError(f"The Dask scheduler at {scheduler} has no workers. Start one.") from error
         pending = {
             client.submit(
-                _reduce_there, location, run.version, disk_cache.key_of(), [t.ref for t in batch], retries=2
+                _reduce_there, location, raw, run.version, disk_cache.key_of(), [t.ref for t in batch], retries=2
             ): batch
             for batch in batches(tensors, _BATCH_VALUES, min(_BATCH_TENSORS, len(tensors) / 16))
         }
@@ -104,15 +106,17 @@ def _on_cluster(run: Run, tensors: Sequence[Tensor], scheduler: str, progress: P
 
 
 @lru_cache(maxsize=2)
-def _opened_there(location: str, version: str) -> Run:
-    return opening.open_location(location)
+def _opened_there(location: str, raw: RawLayout | None, version: str) -> Run:
+    return opening.open_location(location, raw=raw).dequantised()
 
 
-def _reduce_there(location: str, version: str, code: bytes, refs: list[TensorRef]) -> list[list[bytes] | str]:
+def _reduce_there(
+    location: str, raw: RawLayout | None, version: str, code: bytes, refs: list[TensorRef]
+) -> list[list[bytes] | str]:
     """Runs on a worker. Only summaries, or causes of failure, travel back."""
     if code != disk_cache.key_of():
         raise TensorlibError("It has another release of Tensorloupe. Install the same one everywhere.")
-    run = _opened_there(location, version)
+    run = _opened_there(location, raw, version)
 
     def reduced(ref: TensorRef) -> list[bytes] | str:
         try:

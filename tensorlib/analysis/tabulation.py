@@ -34,6 +34,8 @@ def row(tensor: Tensor, summary: Summary, channel: int | None = None) -> Row:
         "role": tensor.role.value,
         "mode": tensor.frame.mode,
         "worker": tensor.frame.worker,
+        "label": tensor.entry.label or None,
+        **({"dequantised_from": tensor.entry.packing} if tensor.entry.packing else {}),
     }
 
 

@@ -9,10 +9,11 @@ from tensorlib.analysis.compare.pairing import Rules, Side
 from tensorlib.analysis.embeddings import matrices, vocabulary
 from tensorlib.analysis.predictions import metrics, scoring
 from tensorlib.cli.output import as_json, print_json, print_table, progress_bar, say, warn, warn_of
+from tensorlib.core.entry import Omission
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.run import Run
 from tensorlib.core.selection import Selection
-from tensorlib.core.tensor import Tensor
+from tensorlib.core.tensor import Tensor, dequantising_remark
 from tensorlib.core.text import listing, number, plural, shape_text
 from tensorlib.health import checking
 from tensorlib.health.ranking import SEVERITIES, folded
@@ -25,10 +26,14 @@ from tensorlib.sources.opening import open_run
 _MOST_ROWS = 20
 
 
-def selection_of(options: Namespace) -> Selection:
-    return Selection(
-        open_run(options.path), options.step, options.mode, options.worker, getattr(options, "match", None)
-    )
+def run_at(path: str, options: Namespace, as_stored: bool = False) -> Run:
+    run = open_run(path, dtype=options.dtype, shape=options.shape)
+    return run if as_stored else run.dequantised()
+
+
+def selection_of(options: Namespace, as_stored: bool = False) -> Selection:
+    run = run_at(options.path, options, as_stored)
+    return Selection(run, options.step, options.mode, options.worker, getattr(options, "match", None))
 
 
 def chosen(selection: Selection) -> list[Tensor]:
@@ -45,20 +50,35 @@ def vocabulary_of(run: Run, tensor: Tensor, path: str | None) -> labels.Labels |
 
 
 def stats(options: Namespace) -> int:
-    selection = selection_of(options)
-    run = selection.run
+    selection = selection_of(options, as_stored=True)
+    run, tensors = selection.run, chosen(selection)
     with progress_bar("Reading") as progress:
-        rows, failed = tabulation.statistics(chosen(selection), options.per_channel, progress)
+        rows, failed = tabulation.statistics(tensors, options.per_channel, progress)
     if failed and not rows:
         raise TensorlibError(failed[0].reason)
     skipped = run.skipped_so_far() + failed
+    apart = [item for item in run.left_out_so_far() if item.kind is Omission.NO_TENSORS]
     if options.json:
-        print_json({"tensors": rows, "skipped": as_json(skipped)})
+        print_json({"tensors": rows, "skipped": as_json(skipped), "without_tensors": as_json(apart)})
         return 0
     several = [key for key, present in (("mode", run.modes()), ("worker", run.workers())) if len(present) > 1]
-    columns = ["name", "step", *several, "channel", "shape", "dtype", *tabulation.COUNTS, *tabulation.STATISTICS]
+    columns = [
+        "name",
+        "label",
+        "step",
+        *several,
+        "channel",
+        "shape",
+        "dtype",
+        *tabulation.COUNTS,
+        *tabulation.STATISTICS,
+    ]
     print_table([row | {"shape": shape_text(row["shape"])} for row in rows], columns)
     warn_of(skipped)
+    if quantised := {
+        tensor.name for tensor in tensors if tensor.entry.real and tensor.entry.content.dtype != "float32"
+    }:
+        warn(f"For {plural(len(quantised), 'quantised tensor')}, these are the stored numbers rather than real values.")
     return 0
 
 
@@ -66,7 +86,7 @@ def check(options: Namespace) -> int:
     limits = checked_thresholds(dict(options.set))
     muted = checked_rule_ids(rule for listed in options.mute for rule in listed.split(","))
     with progress_bar("Checking") as progress:
-        run = open_run(options.path)
+        run = run_at(options.path, options)
         report = checking.examine(run, limits, muted, progress)
     if options.json:
         findings = [asdict(finding) for finding in report.findings]
@@ -79,6 +99,7 @@ def check(options: Namespace) -> int:
                 "passed_over": report.passed_over,
                 "muted": report.muted,
                 "skipped": as_json(report.skipped),
+                "without_tensors": as_json(run.without_tensors),
                 "notes": run.notes,
             }
         )
@@ -86,6 +107,11 @@ def check(options: Namespace) -> int:
         _print_report(report)
         for note in run.notes:
             say(f"About this run: {note}")
+        if apart := run.without_tensors:
+            say(
+                f"Not opened, or without tensors: {plural(len(apart), 'file')}, such as notes and plots; --json "
+                f"lists them."
+            )
     failing = SEVERITIES[: SEVERITIES.index(options.fail_on) + 1]
     return int(any(finding.severity in failing for finding in report.findings))
 
@@ -111,12 +137,12 @@ def _print_report(report: checking.Report) -> None:
 
 def compare(options: Namespace) -> int:
     a = Side(
-        open_run(options.a),
+        run_at(options.a, options),
         options.step if options.step_a is None else options.step_a,
         options.worker_a or options.worker,
     )
     b = Side(
-        open_run(options.b),
+        run_at(options.b, options),
         options.step if options.step_b is None else options.step_b,
         options.worker_b or options.worker,
     )
@@ -129,6 +155,9 @@ def compare(options: Namespace) -> int:
         print_json(asdict(result) | {"skipped": as_json(result.skipped)})
         return int(comparing.differs(result))
     say(comparing.verdict(result))
+    for side, run in ("A", a.run), ("B", b.run):
+        for remark in dequantising_remark(run.as_of(None)):
+            say(f"In {side}: {remark}")
     if differing := [asdict(pair) for pair in result.pairs if not pair.close]:
         print_table(differing[:_MOST_ROWS], ["name", "step", "max_abs", "max_rel", "cosine", "sqnr_db", "note"])
         if len(differing) > _MOST_ROWS:

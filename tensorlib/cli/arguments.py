@@ -8,7 +8,6 @@ from tensorlib.cli import analyse, serve, write
 from tensorlib.cli.run_script import record
 from tensorlib.core.meaning import TASKS
 from tensorlib.core.run import MODES
-from tensorlib.export.npy_files import EXPORT_DTYPES
 from tensorlib.health.ranking import SEVERITIES
 
 
@@ -36,7 +35,13 @@ def _assignment(text: str) -> tuple[str, str]:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser, names = _commands()
-    return (parser if argv and argv[0] in names else _app(names)).parse_args(argv)
+    if not argv or argv[0] not in names:
+        return _app(names).parse_args(argv)
+    words = list(argv)
+    if "--shape" in words[:-1] and argv[0] != "record":  # argparse would take a shape such as -1,64 for a flag.
+        at = words.index("--shape")
+        words[at : at + 2] = [f"--shape={words[at + 1]}"]
+    return parser.parse_args(words)
 
 
 def _app(commands: dict[str, str]) -> argparse.ArgumentParser:
@@ -76,6 +81,9 @@ def _commands() -> tuple[argparse.ArgumentParser, dict[str, str]]:
         for path in ("a", "b") if name == "compare" else ("path",):
             add(path, metavar=path.upper(), help="a file, a folder or a URL")
         add("--json", action="store_true", help="print JSON")
+        converts = "; without --shape, the type to convert to in --format npy" if name == "export" else ""
+        add("--dtype", metavar="TYPE", help=f"the type of the numbers in a raw dump, such as float32{converts}")
+        add("--shape", metavar="SIZES", help="the shape of a raw dump, such as 64,128 or 8,-1 (default: flat)")
         if "match" in shared:
             add("--match", metavar="REGEX", help="only tensors in whose name this is found")
         if "step" in shared:
@@ -124,7 +132,6 @@ def _commands() -> tuple[argparse.ArgumentParser, dict[str, str]]:
     add("--log", action="store_true", help="png: counts on a log scale")
     add("--per-channel", type=int, metavar="AXIS", help="png, csv: one for each index of this axis")
     add("--sample", type=int, default=0, metavar="N", help="grid: which of the batch (default 0)")
-    add("--dtype", choices=EXPORT_DTYPES, help="npy: convert to this type, rounding to the nearest")
     add("--scale", type=_finite, default=1.0, help="npy: multiply by this before converting")
     add("--clip", action="store_true", help="npy: saturate values that don't fit, rather than leave the tensor out")
     add("--vocab", metavar="FILE", help="projector: the rows' labels")

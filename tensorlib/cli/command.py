@@ -1,11 +1,13 @@
 """Runs a command, and turns its outcome into an exit status."""
 
+import errno
 import os
 import sys
 from collections.abc import Sequence
 
 from tensorlib.cli import arguments
 from tensorlib.cli.output import warn
+from tensorlib.cli.run_script import record
 from tensorlib.core.errors import TensorlibError
 
 
@@ -22,5 +24,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As under `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
+    except (MemoryError, OSError) as error:
+        if options.command is record:  # The errors of a user's script are its own.
+            raise
+        warn(_shortage(error))
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _drop_output()
+        return 2
+
+
+def _shortage(error: MemoryError | OSError) -> str:
+    if isinstance(error, MemoryError) or error.errno == errno.ENOMEM:
+        return "There is too little memory for this. Free some, or choose fewer tensors with --match or --step."
+    advice = (
+        "Free some space, or write elsewhere"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT)
+        else "Check that, and try again"
+    )
+    return f"{error.filename or 'The output'} can't be written or read: {error.strerror or error}. {advice}."
+
+
+def _drop_output() -> None:
+    """Python would try to write it again on leaving, and fail with a traceback."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

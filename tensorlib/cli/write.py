@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tensorlib.analysis import indexing, tabulation
 from tensorlib.analysis.embeddings import matrices
-from tensorlib.cli.analyse import chosen, selection_of, vocabulary_of
+from tensorlib.cli.analyse import chosen, run_at, selection_of, vocabulary_of
 from tensorlib.cli.output import as_json, print_json, progress_bar, say, warn, warn_of
 from tensorlib.core.data import Progress
 from tensorlib.core.entry import Skipped
@@ -15,20 +15,34 @@ from tensorlib.core.errors import TensorlibError
 from tensorlib.core.selection import Selection
 from tensorlib.core.text import plural
 from tensorlib.export import board, npy_files, outputs, png_files, report
+from tensorlib.export.npy_files import EXPORT_DTYPES
 from tensorlib.export.outputs import Output
 from tensorlib.figures.render import plain_text
 from tensorlib.health import checking
 from tensorlib.reduce import bins
-from tensorlib.sources.opening import open_run
 
 FORMATS = ("png", "grid", "triplets", "csv", "npy", "html", "tensorboard", "projector")
 
 
 def export(options: Namespace) -> int:
-    if (options.dtype and options.format != "npy") or (not options.dtype and (options.scale != 1 or options.clip)):
-        raise TensorlibError("--scale and --clip go with --dtype, and that with --format npy. Add them.")
+    # Without --shape, --dtype is the type to convert to. With it, that is the type of a raw dump.
+    options.converted = options.dtype if options.shape is None else None
+    options.dtype = None if options.converted else options.dtype
+    if options.converted and options.converted not in EXPORT_DTYPES:
+        raise TensorlibError(
+            f"Tensors can't be converted to {options.converted}. Choose from {', '.join(EXPORT_DTYPES)}."
+        )
+    if (options.converted and options.format != "npy") or (
+        not options.converted and (options.scale != 1 or options.clip)
+    ):
+        raise TensorlibError(
+            "--scale and --clip go with --dtype, and that with --format npy. Add them, or add --shape for a raw dump."
+        )
     bins.checked(options.bins)
-    selection, folder = selection_of(options), Path(options.out).expanduser()
+    selection, folder = (
+        selection_of(options, as_stored=options.format in ("csv", "npy")),
+        Path(options.out).expanduser(),
+    )
     warnings: list[str] = []
     failed: list[Skipped] = []
     with progress_bar("Exporting") as progress:
@@ -42,7 +56,7 @@ def export(options: Namespace) -> int:
         print_json({"written": written, "skipped": as_json(skipped)})
     else:
         say(f"Wrote {plural(written, 'file')} to {folder}")
-    return 2 if not written or (unwritten and options.dtype) else 0
+    return 2 if not written or (unwritten and options.converted) else 0
 
 
 def _outputs(
@@ -64,7 +78,7 @@ def _outputs(
             failed += unread
             return [outputs.of_bytes("statistics.csv", partial(plain_text.as_csv, rows))] if rows else []
         case "npy":
-            path, how = outputs.namer(run), (options.dtype, options.scale, options.clip, warnings)
+            path, how = outputs.namer(run), (options.converted, options.scale, options.clip, warnings)
             return [Output(f"{path(tensor)}.npy", partial(npy_files.write, tensor, *how)) for tensor in tensors]
         case "html":
             found = checking.examine(run, selection.thresholds, selection.muted, progress)
@@ -78,7 +92,7 @@ def _outputs(
 
 def index(options: Namespace) -> int:
     with progress_bar("Indexing") as progress:
-        done = indexing.index(open_run(options.path), options.scheduler, progress)
+        done = indexing.index(run_at(options.path, options), options.scheduler, progress)
     warn_of(done.skipped)
     if options.json:
         print_json({"computed": done.computed, "already_stored": done.already_there, "skipped": as_json(done.skipped)})

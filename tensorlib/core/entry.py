@@ -1,8 +1,12 @@
 """What a source lists: tensors, and what it had to leave out."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from tensorlib.core.data import Data, Saved
+from tensorlib.core.errors import DamagedError, NeedsLayoutError, NoNumbersError, NoTensorsError
 from tensorlib.core.meaning import AxisKind, Layout, Role, Subrole
 
 
@@ -25,13 +29,59 @@ class Entry:
     layer: str = ""  # The name of its layer, where the source says so and the tensor's own name may not.
     position: int | None = None  # Its place in the order of computation, where the source knows that.
     labels: str = ""  # The file that labels its rows.
+    real: Real | None = None  # Only where the stored numbers stand for others.
+    packing: str = ""  # The quantisation that the content has been worked out from.
+    # Finding such a tensor in a file never changes the names of the tensors in the files beside it.
+    is_incidental: bool = False
+    is_in_saved_order: bool = False  # Whether its file lists tensors as the program did, rather than sorted.
+    optimizer_group: int | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Real:
+    """The weight that a quantised tensor stands for."""
+
+    data: Data | None  # None where the packing isn't known.
+    packing: str
+    parts: tuple[Entry, ...] = ()  # The scales and the like that go into it.
+    ending: tuple[str, str] = ("", "")  # How the stored name ends, and how the weight's does.
+    role: Role | None = None
+    layout: Layout | None = None
+
+    def name_for(self, stored: str) -> str:
+        return stored.removesuffix(self.ending[0]) + self.ending[1] if stored.endswith(self.ending[0]) else stored
+
+
+class Omission(Enum):
+    """Why something is left out."""
+
+    DAMAGED = auto()
+    UNREAD = auto()  # It may be sound, and hold numbers in a form that isn't read.
+    NEEDS_LAYOUT = auto()  # Likewise, but it would be read as raw numbers if their type and shape were given.
+    HARMLESS = auto()  # A member that can hide no fault: an array of strings, or a copy that another replaces.
+    NO_TENSORS = auto()  # A whole file, such as notes or a plot.
+
+    @classmethod
+    def of(cls, error: Exception) -> Omission:
+        kinds = {
+            NeedsLayoutError: cls.NEEDS_LAYOUT,
+            DamagedError: cls.DAMAGED,
+            NoNumbersError: cls.HARMLESS,
+            NoTensorsError: cls.NO_TENSORS,
+        }
+        return next((kind for raised, kind in kinds.items() if isinstance(error, raised)), cls.UNREAD)
 
 
 @dataclass(frozen=True, slots=True)
 class Skipped:
-    """Something that could not be read."""
+    """Something that was not read."""
 
     path: str
     reason: str
     cut_at: float | None = field(default=None, repr=False)  # When a file that ends early was last written.
-    is_damaged: bool = field(default=False, repr=False)  # Otherwise it may be sound, and of a kind that isn't read.
+    kind: Omission = field(default=Omission.UNREAD, repr=False)
+
+    @property
+    def is_a_gap(self) -> bool:
+        """Whether a fault could hide in it."""
+        return self.kind not in (Omission.HARMLESS, Omission.NO_TENSORS)

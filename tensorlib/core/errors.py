@@ -20,6 +20,18 @@ class CutShortError(DamagedError):
     """A file ends early, perhaps because it is still being written."""
 
 
+class NeedsLayoutError(SourceError):
+    """A file may hold raw numbers, whose type and shape haven't been given or don't fit it."""
+
+
+class NoNumbersError(SourceError):
+    """Part of a file is sound, and holds text or the like."""
+
+
+class NoTensorsError(SourceError):
+    """A file is sound, and holds no tensors. In a folder, it is only counted."""
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to get it."""
     try:

@@ -37,6 +37,8 @@ class Subrole(StrEnum):
 
     FIXED_SAMPLE = "fixed samples"  # An input, target or prediction of the same samples at every step.
     LAYER_INPUT = "layer input"  # An activation that repeats the output of the layer before.
+    PICTURE = "picture files"  # As they lie on disk, which is not as a model is given them. No rule judges these.
+    PACKED = "unknown packing"  # Quantised in a way that we can't undo. No rule judges these.
 
 
 class Layout(StrEnum):

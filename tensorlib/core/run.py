@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from tensorlib.core.data import Array
-from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.entry import Entry, Omission, Skipped
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.log import Log
 from tensorlib.core.meaning import Corrections
@@ -57,11 +57,27 @@ class Run:
         self.location, self.files = location, files
         self.settings, self.notes, self.logs = contents.settings, contents.notes, contents.logs
         self.version = uuid.uuid4().hex  # Tells this opening from a later one, in cache keys.
-        self.frames = sorted(contents.frames, key=_frame_order)
-        self._by_step: dict[int | None, list[Frame]] = {}
-        for frame in self.frames:
-            self._by_step.setdefault(frame.step, []).append(frame)
+        self._hold(sorted(contents.frames, key=_frame_order))
         self.corrections = Corrections()
+        self._stored_frames = self.frames
+        self._twins: list[Run] = []  # Corrected copies share this list, and so one dequantised run.
+
+    def _hold(self, frames: list[Frame]) -> None:
+        self.frames = frames
+        self._by_step: dict[int | None, list[Frame]] = {}
+        for frame in frames:
+            self._by_step.setdefault(frame.step, []).append(frame)
+
+    def dequantised(self) -> Run:
+        """The run that rules, comparisons and pages look at: quantised weights have their real values and names."""
+        if self.frames is not self._stored_frames:
+            return self
+        if not self._twins:
+            twin = copy.copy(self)
+            twin.version, twin._twins = f"{self.version}, dequantised", []
+            twin._hold([frame.dequantised() for frame in self.frames])
+            self._twins.append(twin)
+        return self._twins[0].corrected(self.corrections)
 
     def __repr__(self) -> str:
         return f"Run({self.location!r})"
@@ -81,9 +97,30 @@ class Run:
             raise self._missing(name, None, mode, None)
         return sorted({frame.step for frame in holding if frame.step is not None})
 
-    def read(self, name: str, step: int | None = None, mode: str | None = None, worker: str | None = None) -> Array:
-        """A tensor's values, in the stored dtype. No step means the last one."""
-        return self.tensor(name, step, mode, worker).data.read()
+    def read(
+        self,
+        name: str,
+        step: int | None = None,
+        mode: str | None = None,
+        worker: str | None = None,
+        *,
+        dequantise: bool = False,
+    ) -> Array:
+        """A tensor's values, in the stored dtype. No step means the last one.
+
+        With `dequantise`, a quantised weight has its real values, and goes by its original name as well.
+        """
+        if not dequantise:
+            return self.tensor(name, step, mode, worker).data.read()
+        tensor = self._found(name, step, mode, worker) or self.dequantised().tensor(name, step, mode, worker)
+        if (real := tensor.entry.real) is None:
+            return tensor.data.read()
+        if real.data is None:
+            raise TensorlibError(
+                f"{name} in {self.location} is quantised in a way that isn't known. "
+                "Dequantise it with the library that made it, or read the stored numbers."
+            )
+        return real.data.read()
 
     def curve(self, name: str, mode: str | None = None, worker: str | None = None) -> tuple[Array, Array]:
         """The steps and the values of a scalar, logged or saved. By default in training, and on the first worker."""
@@ -106,7 +143,7 @@ class Run:
             for frame in frames
             if frame.step is not None and name in frame.entries and self._tensor(frame.entries[name], frame).is_scalar
         }
-        present |= {mode for log in self._logs_of(worker) for mode, own in log.names() if own == name}
+        present |= {mode for log in self._logs_of(worker) for mode in MODES if log.curve(mode, name)}
         return [mode for mode in (*MODES, None) if mode in present]
 
     def facts(self, step: int | None, mode: str | None, worker: str | None) -> Mapping[str, Any]:
@@ -149,18 +186,42 @@ class Run:
         return self.skipped_so_far()
 
     def skipped_so_far(self) -> list[Skipped]:
-        return list(dict.fromkeys(item for frame in self.frames if frame.loaded for item in frame.skipped))
+        return [item for item in self.left_out_so_far() if item.kind is not Omission.NO_TENSORS]
+
+    @property
+    def without_tensors(self) -> list[Skipped]:
+        """The files that hold none, such as notes and plots."""
+        self._loaded(self.frames)
+        return [item for item in self.left_out_so_far() if item.kind is Omission.NO_TENSORS]
+
+    def left_out_so_far(self) -> list[Skipped]:
+        return list(dict.fromkeys(item for frame in self._stored_frames if frame.loaded for item in frame.skipped))
 
     def listed_steps(self, mode: str | None = None, worker: str | None = None) -> list[int]:
         """The steps that file names promise, without opening the files."""
         return sorted({frame.step for frame in self._frames(self.frames, mode, worker) if frame.step is not None})
 
     def tensor(self, name: str, step: int | None = None, mode: str | None = None, worker: str | None = None) -> Tensor:
+        """By its name, or failing that by the more readable one that pages show."""
+        if found := self._found(name, step, mode, worker):
+            return found
+        labelled = {
+            entry.name
+            for frame in self.frames
+            if frame.loaded
+            for entry in frame.entries.values()
+            if entry.label == name
+        }
+        if len(labelled) == 1 and (found := self._found(labelled.pop(), step, mode, worker)):
+            return found
+        raise self._missing(name, step, mode, worker)
+
+    def _found(self, name: str, step: int | None, mode: str | None, worker: str | None) -> Tensor | None:
         for candidate in reversed(self._by_step) if step is None else (step, None):
             for frame in self._frames(self._by_step.get(candidate, []), mode, worker):
                 if name in frame.entries:
                     return self._tensor(frame.entries[name], frame)
-        raise self._missing(name, step, mode, worker)
+        return None
 
     def tensors(
         self, match: str | None = None, step: int | None = None, mode: str | None = None, worker: str | None = None

@@ -8,11 +8,11 @@ import numpy as np
 
 from tensorlib.core.data import Array
 
-_NO_NUMBERS = np.zeros(0, np.int64)
+_HARMLESS = np.zeros(0, np.int64)
 
 
 def _no_numbers() -> Array:
-    return _NO_NUMBERS
+    return _HARMLESS
 
 
 @dataclass(frozen=True, slots=True, eq=False)

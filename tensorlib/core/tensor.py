@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorlib.core.data import Data, Origin, Shape
 from tensorlib.core.entry import Entry, Skipped
 from tensorlib.core.errors import SourceError
 from tensorlib.core.meaning import Corrections, ModelFacts, Role, Subrole
-from tensorlib.core.text import Pattern
+from tensorlib.core.text import Pattern, displayable, plural
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,18 +67,49 @@ class Frame:
         with self._lock:
             if self._loaded is None:
                 entries: dict[str, Entry] = {}
+                repeats: Counter[str] = Counter()
                 skipped = []
                 for item in self.load():
                     if isinstance(item, Skipped):
-                        skipped.append(item)
+                        skipped.append(replace(item, path=displayable(item.path), reason=displayable(item.reason)))
                         continue
-                    name, repeat = item.name, 1
+                    name = item.name = displayable(item.name)
                     while item.name in entries:  # Such as the keys "a/b" and "a" → "b": neither may hide the other.
-                        repeat += 1
-                        item.name = f"{name} ({repeat})"
+                        repeats[name] += 1
+                        item.name = f"{name} ({repeats[name] + 1})"
                     entries[item.name] = item
                 self._loaded = entries, skipped
             return self._loaded
+
+    def dequantised(self) -> Frame:
+        """The same frame, with each quantised weight in place of the tensors that it is stored as."""
+        twin = Frame(self._real_items, self.step, self.mode, self.worker)
+        twin.model_facts = self.model_facts
+        return twin
+
+    def _real_items(self) -> Iterator[Entry | Skipped]:
+        entries = self.entries.values()
+        parts = {id(part) for entry in entries if entry.real for part in entry.real.parts}
+        yield from (_as_real(entry) for entry in entries if id(entry) not in parts)
+        yield from self.skipped
+
+
+def _as_real(entry: Entry) -> Entry:
+    real = entry.real
+    if real is None:
+        return entry
+    if real.data is None:
+        note = "Quantised in a way that isn't known. These are the stored numbers, not the weights."
+        return replace(entry, role=Role.UNKNOWN, subrole=Subrole.PACKED, note=note)
+    return replace(
+        entry,
+        name=real.name_for(entry.name),
+        content=real.data,
+        role=real.role or entry.role,
+        layout=real.layout or entry.layout,
+        packing=real.packing,
+        note="",
+    )
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -147,7 +179,8 @@ class Tensor:
 
     @property
     def ref(self) -> TensorRef:
-        stamp = "|".join([file.stamp for file in self.files])
+        # One file's bytes may be read in several ways: dequantised or not, or with the user's type and shape.
+        stamp = "|".join([*(file.stamp for file in self.files), self.dtype, str(self.shape), self.entry.packing])
         return TensorRef(self.entry.name, self.frame.step, self.frame.mode, self.frame.worker, stamp)
 
     def beside(self, name: str | None) -> Tensor | None:
@@ -182,3 +215,10 @@ def batches(tensors: Sequence[Tensor], most_values: int, most_tensors: float) ->
         if values >= most_values or len(batch) >= most_tensors or tensor is tensors[-1]:
             yield batch
             batch, values = [], 0
+
+
+def dequantising_remark(tensors: Iterable[Tensor]) -> list[str]:
+    """A sentence that says which of them stand for quantised ones, if any do."""
+    packings = {tensor.name: tensor.entry.packing for tensor in tensors if tensor.entry.packing}
+    kinds = "; ".join(dict.fromkeys(packings.values()))
+    return [f"Real values were used for {plural(len(packings), 'quantised tensor')} ({kinds})."] if packings else []

@@ -53,6 +53,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def displayable(name: str) -> str:
+    """With each byte that isn't UTF-8 written as in a URL, since no page or JSON reader takes it as it is."""
+    if name.isascii():
+        return name
+    return re.sub("[\ud800-\udfff]", lambda found: f"%{ord(found[0]) & 255:02X}", name)
+
+
 def file_name(name: str) -> str:
     """A safe file name. Names that had to be changed, or that differ only in case, stay distinct by a digest."""
     safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip(".-")[:120]

@@ -8,7 +8,7 @@ from html import escape
 
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.meaning import Corrections, Role
-from tensorlib.core.run import evenly
+from tensorlib.core.run import Run, evenly
 from tensorlib.core.selection import Selection, Thresholds
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import plural
@@ -59,7 +59,8 @@ def html(selection: Selection, report: Report, tensors: Sequence[Tensor], added:
     sections = {
         "Settings": _list(_settings(selection)),
         "About this run": _list(run.notes),
-        "Could not be read": _list(list(dict.fromkeys(item.reason for item in report.skipped))),
+        "Could not be read": _list(list(dict.fromkeys(item.reason for item in report.skipped if item.is_a_gap))),
+        "Left out, with no tensors in it": _list(_harmless(run)),
         "Chosen figures": "".join(_added(one, selection) for one in added),
         "Loss": _small(map(figure_html, _losses(selection))),
         "Histograms": _small(_attempted(partial(of_values.histogram, tensor, Binning(50))) for tensor in sampled),
@@ -108,6 +109,11 @@ def _small(figures: Iterable[str]) -> str:
 def _list(items: Sequence[str]) -> str:
     shown = [*items[:_MOST_LISTED], *remarks_of(paging_remark(_MOST_LISTED, len(items), "of them"))]
     return f"<ul>{''.join(f'<li>{escape(item)}</li>' for item in shown)}</ul>" if items else ""
+
+
+def _harmless(run: Run) -> list[str]:
+    reasons = [item.reason for item in run.left_out_so_far() if not item.is_a_gap]
+    return [*reasons[:20], *([f"And {len(reasons) - 20:,} more."] if len(reasons) > 20 else [])]
 
 
 def _settings(selection: Selection) -> list[str]:

@@ -17,7 +17,7 @@ from tensorlib.core.entry import Skipped
 from tensorlib.core.meaning import Role
 from tensorlib.core.selection import Thresholds
 from tensorlib.core.summary import Summary
-from tensorlib.core.tensor import Tensor
+from tensorlib.core.tensor import Tensor, dequantising_remark
 from tensorlib.core.text import listing, non_finite_line, shape_text
 from tensorlib.figures import of_values
 from tensorlib.figures.colours import Scale
@@ -82,7 +82,7 @@ def tensor_table(tensors: Sequence[Tensor], total: int, step: int | None, found:
         columns=_TENSOR_COLUMNS,
         cells=cells,
         records=records,
-        remarks=remarks_of(paging_remark(len(tensors), total, "tensors")),
+        remarks=remarks_of(paging_remark(len(tensors), total, "tensors"), *dequantising_remark(tensors)),
     )
 
 
@@ -91,7 +91,7 @@ def _described(tensor: Tensor, step: int | None) -> Row:
         "name": tensor.label,
         "step": None if tensor.step == step else tensor.step,
         "shape": shape_text(tensor.entry.content.shape),
-        "dtype": tensor.dtype if tensor.has_values else f"{tensor.dtype} summary".strip(),
+        "dtype": tensor.entry.packing or (tensor.dtype if tensor.has_values else f"{tensor.dtype} summary".strip()),
         "role": tensor.role.value,
         "collections": ", ".join(name for name in tensor.entry.collections if name not in ("all", "default")),
     }

@@ -1,18 +1,35 @@
 """Where a run's values stop being finite. From there on, they prove nothing else."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from tensorlib.core.log import Log
 from tensorlib.core.meaning import Role
 from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor
 from tensorlib.semantics import names
+from tensorlib.semantics.roles import guess_role
 
 Statistics = Mapping[Tensor, Summary]
 
 _SCALERS_PATIENCE = 19  # A scaler halves its scale at each overflow, and finds one that fits in fewer steps.
+
+
+@dataclass(frozen=True)
+class Lapse:
+    """A logged curve that isn't finite somewhere."""
+
+    name: str
+    mode: str
+    step: int
+    value: float
+    count: int
+    total: int
+    is_loss: bool
+    is_norm: bool
+    is_fatal: bool  # Whether the training never recovers from it.
 
 
 @dataclass(frozen=True)
@@ -21,11 +38,32 @@ class Breakage:
 
     recovered: list[list[Tensor]]  # At these steps only gradients overflow, and the run goes on.
     lasting: list[list[Tensor]]
+    logged: Sequence[Lapse] = ()
 
     @property
     def first_step(self) -> float:
-        step = self.lasting[0][0].step if self.lasting else None
-        return math.inf if step is None else step
+        steps = [self.lasting[0][0].step if self.lasting else None, *(one.step for one in self.logged if one.is_fatal)]
+        return min((step for step in steps if step is not None), default=math.inf)
+
+    @property
+    def is_lasting(self) -> bool:
+        return bool(self.lasting) or any(one.is_fatal for one in self.logged)
+
+
+def lapses_in(log: Log) -> Iterator[Lapse]:
+    for mode, name in log.names():
+        curve = sorted(log.curve(mode, name).items())
+        if not (bad := [(step, value) for step, value in curve if not math.isfinite(value)]):
+            continue
+        last_good = max((step for step, value in curve if math.isfinite(value)), default=-1)
+        tail = [(step, value) for step, value in bad if step > last_good]
+        is_loss = guess_role(name.removeprefix(log.prefix)) is Role.LOSS
+        is_norm = name == log.own_name(mode, f"{log.prefix}gradient_norm")
+        # One last norm that overflows may be a scaler trying a higher scale, and its first steps overflow anyway.
+        is_stuck = len(tail) >= 2 and (last_good >= 0 or tail[-1][0] > _SCALERS_PATIENCE)
+        is_fatal = mode == "train" and bool(tail) and (is_loss or (is_norm and is_stuck))
+        step, value = tail[0] if is_fatal else bad[0]
+        yield Lapse(name, mode, step, value, len(bad), len(curve), is_loss, is_norm, is_fatal)
 
 
 def breakage_in(statistics: Statistics, norms: Mapping[int, float], is_scaled: bool) -> Breakage:

@@ -12,7 +12,7 @@ from tensorlib.core.errors import TensorlibError
 from tensorlib.core.meaning import Role
 from tensorlib.core.run import Run
 from tensorlib.core.selection import Thresholds
-from tensorlib.core.tensor import Tensor
+from tensorlib.core.tensor import Tensor, dequantising_remark
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
@@ -37,6 +37,7 @@ class Report:
     skipped: list[Skipped]
     muted: list[str]
     remarks: list[str] = field(default_factory=list)  # On what the run holds.
+    dequantised: list[str] = field(default_factory=list)  # A sentence, if any weights were.
 
 
 def check(run: Run, *, thresholds: Mapping[str, float] | None = None, mute: Iterable[str] = ()) -> list[Finding]:
@@ -83,10 +84,10 @@ def _of_several(
     every = [*reports.values(), whole]
     checked = [rule for rule in RULES if any(rule in report.checked for report in every)]
     unchecked = {rule: why for report in every for rule, why in report.unchecked.items() if rule not in checked}
-    passed_over = [
+    passed_over = whole.passed_over + [
         f"{what}, in {name or 'the folder'}" for name, report in reports.items() for what in report.passed_over
     ]
-    return Report(findings, checked, unchecked, passed_over, whole.skipped, list(muted))
+    return Report(findings, checked, unchecked, passed_over, whole.skipped, list(muted), [], whole.dequantised)
 
 
 def _in_its_folder(finding: Finding, names: Collection[str]) -> Finding:
@@ -127,13 +128,16 @@ def _judged(evidence: Evidence, rules: Collection[Rule], muted: Sequence[str], p
             checked.append(one.id)
             findings += [_completed(result, one, evidence) for result in results if isinstance(result, Finding)]
             passed_over += [result.what for result in results if isinstance(result, PassedOver)]
+    dequantised = dequantising_remark(run.tensors())
     in_order = ranked(findings, partial(_place_of, run))
-    return Report(in_order, checked, unchecked, passed_over, evidence.skipped, list(muted), _remarks(evidence))
+    return Report(
+        in_order, checked, unchecked, passed_over, evidence.skipped, list(muted), _remarks(evidence), dequantised
+    )
 
 
 def _remarks(evidence: Evidence) -> list[str]:
     saved, logged = evidence.run.listed_steps("train"), max(evidence.training.curve("loss"), default=0)
-    if len(saved) != 1 or logged < saved[0] + 10:
+    if len(saved) != 1 or logged < saved[0] + 10 or not evidence.training.worker:
         return []
     return [f"Tensors were saved only at step {saved[0]:,} of {logged:,}. To have later ones checked, save more often."]
 

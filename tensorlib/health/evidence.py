@@ -51,7 +51,12 @@ class Evidence(Readings):
         logged_mode = "eval" if evaluation else "train"
         for log in (log for log in self.run.logs if log.worker == self.training.worker and not log.prefix):
             if logged := log.curve(logged_mode, "loss"):
-                points, name, mode, worker = dict(logged), "loss", logged_mode, log.worker
+                points, name, mode, worker = (
+                    dict(logged),
+                    log.own_name(logged_mode, "loss"),
+                    logged_mode,
+                    log.worker or None,
+                )
         kept = sorted(
             (step, value) for step, value in points.items() if step < self.breakage.first_step and math.isfinite(value)
         )
@@ -213,7 +218,7 @@ class Evidence(Readings):
 
     @cached_property
     def has_failed(self) -> bool:
-        return bool(self.breakage.lasting) or self.has_stalled or (self.loss is not None and self.loss.has_diverged)
+        return self.breakage.is_lasting or self.has_stalled or (self.loss is not None and self.loss.has_diverged)
 
     def learns_less_than(self, progress: float) -> bool:
         """Whether it failed, or in the end made less of the way from chance to zero than this."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Self
@@ -11,12 +11,12 @@ from typing import Self
 from tensorlib.analysis.weights import measures
 from tensorlib.core.data import Progress
 from tensorlib.core.entry import Skipped
-from tensorlib.core.meaning import Role
+from tensorlib.core.meaning import Role, Subrole
 from tensorlib.core.run import Run
 from tensorlib.core.selection import Thresholds
 from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor
-from tensorlib.health.breakage import Breakage, breakage_in
+from tensorlib.health.breakage import Breakage, breakage_in, lapses_in
 from tensorlib.health.training import Audit, Training
 from tensorlib.reduce import reductions
 from tensorlib.semantics import names
@@ -72,16 +72,18 @@ class Readings:
 
     @cached_property
     def breakage(self) -> Breakage:
-        return breakage_in(
-            self.statistics, self.training.curve("gradient_norm"), bool(self.training.curve("loss_scale"))
-        )
+        norms, is_scaled = self.training.curve("gradient_norm"), bool(self.training.curve("loss_scale"))
+        # The recorder saves the step at which it logs NaN, so its own log adds nothing.
+        logged = [lapse for log in self.run.logs if not log.worker for lapse in lapses_in(log)]
+        return replace(breakage_in(self.statistics, norms, is_scaled), logged=logged)
 
     @cached_property
     def _series(self) -> dict[tuple[str, bool], Series]:
         """Each name's series from its first worker, in training and in evaluation, up to where the run broke."""
         series: dict[tuple[str, bool], Series] = {}
         for tensor, summary in self.statistics.items():
-            if (tensor.step is None or tensor.step < self.breakage.first_step) and not summary.non_finite:
+            is_judged = tensor.subrole not in (Subrole.PICTURE, Subrole.PACKED) and not summary.non_finite
+            if is_judged and (tensor.step is None or tensor.step < self.breakage.first_step):
                 own = series.setdefault((tensor.name, tensor.frame.mode in ("eval", "predict")), [])
                 if not own or own[-1].step != tensor.step:
                     own.append(tensor)

@@ -30,7 +30,7 @@ def verdict_of(report: Report) -> Verdict:
     level = min((finding.severity for finding in report.findings), key=SEVERITIES.index)
     first = serious[0][0]
     further = (f"Apart from that, there {'is' if len(serious) == 2 else 'are'} {plural(len(serious) - 1, 'finding')}.",)
-    details = (further if len(serious) > 1 else ()) + gaps
+    details = (further if len(serious) > 1 else ()) + gaps + tuple(report.dequantised)
     title = RULES[first.rule].title
     if first.run:
         title = f"{first.run} departs from the other runs" if first.rule == "odd-run" else f"in {first.run}, {title}"
@@ -42,8 +42,9 @@ def verdict_of(report: Report) -> Verdict:
 
 
 def _gaps(report: Report) -> tuple[str, ...]:
+    unread = sum(item.is_a_gap for item in report.skipped)
     gaps = [
-        f"{plural(len(report.skipped), 'part')} of the run couldn't be read." if report.skipped else "",
+        f"{plural(unread, 'part')} of the run couldn't be read." if unread else "",
         f"Passed over: {listing([what[0].lower() + what[1:] for what in report.passed_over], 2)}."
         if report.passed_over
         else "",
@@ -56,7 +57,7 @@ def _without_alarms(report: Report, gaps: tuple[str, ...]) -> Verdict:
     if not set(report.checked) - {"unreadable"}:
         return Verdict("partial", "Nothing was checked.", gaps)
     worth_knowing = [f"{plural(len(report.findings), 'note')} may be worth knowing."] if report.findings else []
-    notes = (*worth_knowing, *report.remarks)
+    notes = (*worth_knowing, *report.remarks, *report.dequantised)
     if gaps:
         return Verdict("partial", "No warning, but not everything was checked.", gaps + notes)
     return Verdict("clear", f"Nothing wrong was found by the {plural(len(report.checked), 'rule')} that apply.", notes)

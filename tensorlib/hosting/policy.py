@@ -14,8 +14,9 @@ from urllib.parse import quote
 
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.run import Run
+from tensorlib.core.text import displayable
 from tensorlib.sources import opening
-from tensorlib.sources.io.trees import Permit
+from tensorlib.sources.io.trees import Permit, RawLayout, on_disk
 
 UPLOAD_BYTES_PER_VISITOR = 2**30
 UPLOAD_BYTES_IN_ALL = 4 * 2**30
@@ -70,8 +71,8 @@ class Policy:
     def permit(self) -> Permit | None:
         return None if self.roots is None else self._is_under_a_root
 
-    def open(self, location: str) -> Run:
-        return opening.open_location(self.checked(location), self.permit)
+    def open(self, location: str, raw: RawLayout | None = None) -> Run:
+        return opening.open_location(self.checked(location), self.permit, raw).dequantised()
 
     def runs_in(self, location: str) -> list[str]:
         return opening.runs_in(self.checked(location), self.permit)
@@ -107,9 +108,10 @@ class Policy:
 def _absolute(location: str) -> str:
     if opening.is_url(location) or location in opening.DEMO_RUNS:
         return location.rstrip("/")
-    return os.path.abspath(os.path.expanduser(location))  # noqa: PTH100, PTH111 (keeps the name that the user knows)
+    # This keeps the name that the user knows, where resolving it would not.
+    return displayable(os.path.abspath(os.path.expanduser(location)))  # noqa: PTH100, PTH111
 
 
 def _resolved(location: str) -> str:
     location = opening.without_file_scheme(location)
-    return location.rstrip("/") if opening.is_url(location) else os.path.realpath(os.path.expanduser(location))  # noqa: PTH111
+    return location.rstrip("/") if opening.is_url(location) else os.path.realpath(on_disk(os.path.expanduser(location)))  # noqa: PTH111

@@ -124,7 +124,7 @@ class Store:
             self._connection, self._rest_until = None, time.monotonic() + _REST_SECONDS
             if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
                 with suppress(OSError):
-                    for suffix in "", "-wal", "-shm":
+                    for suffix in "", "-journal", "-wal", "-shm":
                         Path(f"{self.path}{suffix}").unlink(missing_ok=True)
                     self._rest_until, self.failure = 0.0, ""
             return None
@@ -133,8 +133,9 @@ class Store:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         db = sqlite3.connect(self.path, timeout=1.0, check_same_thread=False)
         try:
+            # A write-ahead log needs shared memory, which machines that share a home folder over NFS don't have.
             db.executescript(
-                "PRAGMA page_size = 16384; PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;"
+                "PRAGMA page_size = 16384; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF;"
                 "CREATE TABLE IF NOT EXISTS results (key BLOB UNIQUE, value BLOB, crc INTEGER);"
             )
         except sqlite3.Error:

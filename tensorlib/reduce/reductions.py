@@ -6,8 +6,8 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from tensorlib.core.data import Data, Progress, no_progress
-from tensorlib.core.entry import Skipped
-from tensorlib.core.errors import DamagedError, TensorlibError
+from tensorlib.core.entry import Omission, Skipped
+from tensorlib.core.errors import TensorlibError
 from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor
 from tensorlib.reduce import disk_cache, distribution, summaries
@@ -111,7 +111,7 @@ def for_each(
             return Skipped(
                 f"{file}/{tensor.name}",
                 str(error) if is_placed else f"{file}, {tensor.name}: {error}",
-                is_damaged=isinstance(error, DamagedError),
+                kind=Omission.of(error),
             )
 
     worth_threads = any(t.has_values and (t.data.size > SMALL or t.files[0].slow) for t in tensors[:1000])

@@ -49,7 +49,11 @@ def is_of_a_bias(tensor: Tensor) -> bool:
 
 
 def is_of_evaluation(tensor: Tensor) -> bool:
-    return tensor.frame.mode in ("eval", "predict") or _EVALUATION.search(tensor.name) is not None
+    return tensor.frame.mode in ("eval", "predict") or speaks_of_evaluation(tensor.name)
+
+
+def speaks_of_evaluation(name: str) -> bool:
+    return _EVALUATION.search(name) is not None
 
 
 def is_named_a_mask(tensor: Tensor) -> bool:

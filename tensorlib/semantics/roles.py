@@ -15,6 +15,7 @@ _INNER = re.compile(
 )
 _PARAMETER_FOLDER = re.compile(r"^(weights?|params|parameters|grad(ient)?s?|optimizers?)\b")
 _RANDOM_STATE = re.compile(r"\b(rng|random) states?\b")
+_SETTINGS = re.compile(r"\b(schedulers?|param groups|hyper parameters|hparams|args|config|cfg|callbacks|loops)\b")
 # Only a single number counts as bookkeeping by these, since a callback may also keep a copy of the weights.
 _COUNTER = re.compile(r"\b(save counter|global step|num items in batch)$|^(callbacks|loops|epoch$)\b")
 
@@ -66,7 +67,9 @@ def _roles_by_name(name: str) -> tuple[Role, Role, Role]:
 def settle(entry: Entry) -> None:
     """Give an entry its role, where its source gave none or could only say that the model returned it."""
     name, shape = entry.label or entry.name, entry.content.shape
-    if entry.role is None:
+    if entry.role is None and entry.is_incidental and _SETTINGS.search(words_of(name)):
+        entry.role = Role.BOOKKEEPING
+    elif entry.role is None:
         entry.role = guess_role(name, shape)
     elif entry.role is Role.PREDICTION and _INNER.search(words_of(name)):
         entry.role = Role.ACTIVATION

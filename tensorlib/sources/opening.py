@@ -2,26 +2,31 @@
 
 import copy
 import os
+import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tensorlib.core.entry import Entry, Skipped
-from tensorlib.core.errors import SourceError, TensorlibError
+from tensorlib.core.entry import Entry, Omission, Skipped
+from tensorlib.core.errors import NeedsLayoutError, NoTensorsError, SourceError, TensorlibError
 from tensorlib.core.run import Contents, Run
 from tensorlib.core.tensor import Frame
-from tensorlib.core.text import natural_key
-from tensorlib.semantics import roles
-from tensorlib.sources.discovery import config, folders
+from tensorlib.core.text import displayable, natural_key
+from tensorlib.semantics import optimizer_state, roles
+from tensorlib.sources.discovery import config, folders, separate_runs
+from tensorlib.sources.formats import headerless
 from tensorlib.sources.io import memory
-from tensorlib.sources.io.blobs import MemoryBlob
-from tensorlib.sources.io.trees import HeldTree, LocalTree, Permit, Tree
+from tensorlib.sources.io.blobs import Blob, MemoryBlob
+from tensorlib.sources.io.remote import RemoteTree, without_secrets
+from tensorlib.sources.io.trees import HeldTree, LocalTree, Permit, RawLayout, Tree, on_disk
+from tensorlib.sources.quantised import marking
 
 DEMO_RUNS = ("demo:faulty", "demo:healthy")
+RAW_DTYPES, raw_layout = headerless.DTYPES, headerless.layout
 _PHASE = re.compile(r"train(ing)?|val(id(ation)?)?|eval|test")  # Keras logs each into a folder of its own.
 
 
@@ -33,49 +38,80 @@ def without_file_scheme(location: str) -> str:
     return unquote(urlsplit(location).path) if location.startswith("file://") else location
 
 
+def as_shown(location: str) -> str:
+    return without_secrets(location) if is_url(location) else displayable(location)
+
+
 def existing(path: str) -> str | None:
     # TensorFlow names a checkpoint by what its files' names start with.
+    path = on_disk(os.path.expanduser(path))  # noqa: PTH111
     candidates = (path, f"{path}.index") if path else ()
-    return next((found for found in candidates if os.path.exists(os.path.expanduser(found))), None)  # noqa: PTH110, PTH111
+    return next((found for found in candidates if os.path.exists(found)), None)  # noqa: PTH110
 
 
-def open_run(path: str | os.PathLike[str] | Mapping[str, Any]) -> Run:
-    """Open a file, a folder or a URL, reading headers only; or a mapping of names to arrays, such as a state dict."""
+def open_run(
+    path: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    dtype: object = None,
+    shape: str | int | Sequence[int] | None = None,
+) -> Run:
+    """Open a file, a folder or a URL, reading headers only; or a mapping of names to arrays, such as a state dict.
+
+    `dtype` and `shape` describe raw dumps, which have no header.
+    """
     if isinstance(path, Mapping):
         frame = Frame(partial(list, list(memory.entries(path))))
         return _run("The mapping", Contents([frame]), HeldTree("", {}))
     if not isinstance(path, str | os.PathLike):
         raise TensorlibError(f"A {type(path).__name__} can't be opened. Pass a path, a URL or a mapping of arrays.")
-    return open_location(os.fspath(path))
+    return open_location(os.fspath(path), raw=raw_layout(dtype, shape))
 
 
 def as_run(source: Run | str | os.PathLike[str] | Mapping[str, Any]) -> Run:
-    return source if isinstance(source, Run) else open_run(source)
+    """With quantised weights as their real values."""
+    return (source if isinstance(source, Run) else open_run(source)).dequantised()
 
 
-def open_location(location: str, permit: Permit | None = None) -> Run:
+def open_location(location: str, permit: Permit | None = None, raw: RawLayout | None = None) -> Run:
     tree = _tree(location, permit)
-    return _run(location, folders.contents_of(tree), tree)
+    tree.raw = raw
+    return _run(as_shown(location), folders.contents_of(tree), tree)
 
 
-def open_uploads(title: str, files: Mapping[str, tuple[str, bytes]]) -> Run:
-    """Open files held in memory, given by relative path, each with a stamp of its own."""
-    tree = HeldTree("", {path: partial(MemoryBlob, path, content, stamp) for path, (stamp, content) in files.items()})
-    if len(files) == 1 and "/" not in (only := next(iter(files))):
-        tree.only = only
+def open_uploads(
+    title: str,
+    files: Mapping[str, tuple[str, bytes]],
+    raw: RawLayout | None = None,
+    folder: str = "",
+    lost: Sequence[str] = (),
+) -> Run:
+    """Open files held in memory, given by their paths in a folder, each with a stamp of its own."""
+
+    def blob(path: str) -> Blob:
+        name = posixpath.join(folder, path)
+        if path not in files:
+            raise SourceError(f"{name} didn't arrive, and is probably too large to drop. Open it by its path.")
+        stamp, content = files[path]
+        return MemoryBlob(name, content, stamp)
+
+    paths = sorted([*files, *lost])
+    tree = HeldTree(folder, {path: partial(blob, path) for path in paths})
+    tree.raw = raw
+    if len(paths) == 1 and "/" not in paths[0] and not folder:
+        tree.only = paths[0]
     return _run(title, folders.contents_of(tree), tree)
 
 
 def runs_in(location: str, permit: Permit | None = None) -> list[str]:
     """The locations of the separate runs in a folder; none where it is one run itself."""
     tree = _tree(location, permit)
-    return [tree.name_of(path) for path in folders.runs_in(tree)]
+    return [tree.name_of(path) for path in separate_runs.runs_in(tree)]
 
 
 def parts_of(run: Run) -> dict[str, Run]:
     """The separate runs in a run's folder, by their relative paths. Under "" is whatever lies outside them all."""
     tree = run.files
-    roots = folders.runs_in(tree) if isinstance(tree, Tree) else []
+    roots = separate_runs.runs_in(tree) if isinstance(tree, Tree) else []
     if not isinstance(tree, Tree) or all(_PHASE.fullmatch(root) for root in roots):
         return {}
     paths: dict[str, list[str]] = {}
@@ -89,7 +125,7 @@ def parts_of(run: Run) -> dict[str, Run]:
         part.paths, part.unlisted = paths[root], []
         with suppress(SourceError):  # The whole run lists what can't be read.
             own = _run(tree.name_of(root), folders.contents_of(part), part)
-            parts[root] = own.corrected(run.corrections.within(f"{root}/"))
+            parts[root] = own.dequantised().corrected(run.corrections.within(f"{root}/"))
     return parts if len(parts) > 1 else {}
 
 
@@ -98,29 +134,39 @@ def _tree(location: str, permit: Permit | None) -> Tree:
         location, permit = str(Path(__file__).parents[1] / "demo" / location.removeprefix("demo:")), None
     location = without_file_scheme(location)
     if is_url(location):
-        from tensorlib.sources.io.remote import RemoteTree
-
         return RemoteTree(location, permit)
     if path := existing(location):
         return LocalTree(path, permit)
-    raise SourceError(f"{location or 'The empty path'} does not exist. Check the path.")
+    raise SourceError(f"{displayable(location) or 'The empty path'} does not exist. Check the path.")
 
 
-def _with_roles(load: Callable[[], Iterable[Entry | Skipped]]) -> Iterator[Entry | Skipped]:
-    for item in load():
-        if isinstance(item, Entry):
-            roles.settle(item)
-        yield item
+def _with_meaning(load: Callable[[], Iterable[Entry | Skipped]], configs: config.Configs) -> list[Entry | Skipped]:
+    items = list(load())
+    entries = [item for item in items if isinstance(item, Entry)]
+    for entry in entries:
+        roles.settle(entry)
+    optimizer_state.label(entries)
+    marking.mark(entries, configs.quantisation_of)
+    return items
 
 
 def _run(location: str, contents: Contents, tree: Tree) -> Run:
-    facts = cache(partial(config.facts_in, tree))
+    configs = config.Configs(tree)
     for frame in contents.frames:
-        frame.load, frame.model_facts = partial(_with_roles, frame.load), facts
+        frame.load, frame.model_facts = partial(_with_meaning, frame.load, configs), configs.facts
     run = Run(location, contents, tree)
     if any(frame.entries for frame in reversed(run.frames)) or run.logged_names():
         return run
-    reasons = list(dict.fromkeys(item.reason for item in run.skipped))
-    if not reasons:
-        raise SourceError(f"{run.location} holds no tensors. Choose a checkpoint, a trial, or a folder of arrays.")
-    raise SourceError(" ".join(reasons[:3]) + (f" ({len(reasons) - 3:,} more like these.)" if len(reasons) > 3 else ""))
+    causes = run.skipped or (run.without_tensors[:1] if tree.only else [])
+    reasons = list(dict.fromkeys(item.reason for item in causes))
+    if not reasons or reasons == [tree.counted_apart(tree.only or "").reason]:
+        raise NoTensorsError(f"{run.location} holds no tensors. Choose a checkpoint, a trial, or a folder of arrays.")
+    kinds = {item.kind for item in causes}
+    refusal = (
+        NeedsLayoutError
+        if Omission.NEEDS_LAYOUT in kinds
+        else NoTensorsError
+        if kinds == {Omission.NO_TENSORS}
+        else SourceError
+    )
+    raise refusal(" ".join(reasons[:3]) + (f" ({len(reasons) - 3:,} more like these.)" if len(reasons) > 3 else ""))

@@ -13,7 +13,10 @@ from tensorlib.ui import server
 Params = dict[str, str]
 
 # These follow from page to page.
-SHARED = ("run", "tensor", "step", "match", "mode", "worker", "roles", "kinds", "layouts", "thresholds", "mute")
+SHARED = (
+    "run", "dtype", "shape", "tensor", "step", "match", "mode", "worker", "roles", "kinds", "layouts", "thresholds",
+    "mute",
+)  # fmt: skip
 # These mean something only for the tensor that they were chosen for.
 _ABOUT_ONE_TENSOR = re.compile(r"range|channel|axis|lead|channels_page|input_channel|as_colour|at[0-9]+|row|vocabulary")
 _TRAIL_LENGTH = 50

@@ -4,17 +4,15 @@ import posixpath
 import re
 import threading
 import time
-from collections.abc import Sequence
-from typing import cast
 
 import streamlit as st
-from streamlit.runtime.uploaded_file_manager import UploadedFile
 
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.run import Run
 from tensorlib.sources import opening
+from tensorlib.sources.io.trees import RawLayout
 from tensorlib.sources.opening import DEMO_RUNS
-from tensorlib.ui import cached
+from tensorlib.ui import cached, params
 from tensorlib.ui.server import policy
 
 UPLOAD = "upload:"  # In place of a path.
@@ -22,14 +20,14 @@ _QUICK_SECONDS = 0.01
 
 
 class _Followed:
-    def __init__(self, location: str) -> None:
-        self._location = location
+    def __init__(self, location: str, raw: RawLayout | None) -> None:
+        self._location, self._raw = location, raw
         self._lock = threading.Lock()
         self.run: Run | None = None
         self._checked, self._cost = 0.0, _QUICK_SECONDS
 
     def load(self) -> Run:
-        self.run, self._checked = policy().open(self._location), time.monotonic()
+        self.run, self._checked = policy().open(self._location, self._raw), time.monotonic()
         return self.run
 
     def follow(self) -> None:
@@ -56,14 +54,19 @@ class _Followed:
 
 
 @st.cache_resource(max_entries=16, show_spinner=False)
-def _followed(location: str) -> _Followed:
-    return _Followed(location)
+def _followed(location: str, raw: RawLayout | None) -> _Followed:
+    return _Followed(location, raw)
+
+
+def raw_layout() -> RawLayout | None:
+    return opening.raw_layout(params.get("dtype"), params.get("shape") or None) if params.get("dtype") else None
 
 
 def opened(location: str) -> Run:
-    followed = _followed(policy().checked(location))
+    raw = raw_layout()
+    followed = _followed(policy().checked(location), raw)
     followed.follow()
-    return followed.run or cached.waiting(f"open {location}", lambda _: followed.load(), "Opening the run")
+    return followed.run or cached.waiting(f"open {location} {raw}", lambda _: followed.load(), "Opening the run")
 
 
 def has_changed(run: Run | None, location: str) -> bool:
@@ -84,37 +87,6 @@ def inside(location: str) -> list[str]:
         return []
 
 
-def uploaded(files: Sequence[UploadedFile]) -> Run:
-    """Kept in the visitor's own state, and so private, and gone with them."""
-    if not files:
-        raise TensorlibError(
-            "This link is to dropped files, which only their own visitor sees. Drop them again, or choose a run."
-        )
-    ids = [file.file_id for file in files]
-    if st.session_state.get("upload_ids") != ids:
-        contents = {path: (file.file_id, file.getvalue()) for path, file in upload_paths(files).items()}
-        title = files[0].name if len(files) == 1 else f"{len(files):,} dropped files"
-        st.session_state["upload_run"] = opening.open_uploads(title, contents)
-        st.session_state["upload_ids"] = ids
-    return cast(Run, st.session_state["upload_run"])
-
-
-def forget_uploads() -> None:
-    for key in "upload_ids", "upload_run":
-        st.session_state.pop(key, None)
-
-
-def upload_paths(files: Sequence[UploadedFile]) -> dict[str, UploadedFile]:
-    """Without the name of the one folder that they came in. Files of one name stay apart."""
-    names = [file.name.replace("\\", "/").removeprefix("./").lstrip("/") for file in files]
-    if len({name.partition("/")[0] for name in names}) == 1 and all("/" in name for name in names):
-        names = [name.partition("/")[2] for name in names]
-    paths: dict[str, UploadedFile] = {}
-    for at, (name, file) in enumerate(zip(names, files, strict=True)):
-        paths[f"copy_{at}/{name}" if name in paths else name] = file
-    return paths
-
-
 def titles_of(locations: list[str]) -> dict[str, str]:
     """The shortest ends of the paths that tell them apart."""
     named = {UPLOAD: "Dropped files", **{demo: f"Demo: {demo.partition(':')[2]}" for demo in DEMO_RUNS}}
@@ -123,7 +95,8 @@ def titles_of(locations: list[str]) -> dict[str, str]:
     named |= {path: found[1].replace("--", "/") for path, found in cached_models.items() if found}
     for depth in range(1, 6):
         titles = {
-            path: named.get(path) or posixpath.join(*path.rstrip("/").split("/")[-depth:]) or path for path in locations
+            path: named.get(path) or posixpath.join(*opening.as_shown(path).rstrip("/").split("/")[-depth:]) or path
+            for path in locations
         }
         if len(set(titles.values())) == len(titles):
             return titles

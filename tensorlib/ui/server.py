@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any
@@ -47,6 +47,12 @@ def is_history_navigation() -> bool:
     """Whether this run of the script comes from the browser's Back or Forward. Streamlit has no public way to ask."""
     context = get_script_run_ctx()
     return context is not None and context.is_history_navigation
+
+
+def free_uploads(file_ids: Iterable[str]) -> None:
+    if (context := get_script_run_ctx()) is not None:
+        for file_id in file_ids:
+            _uploads().remove_file(context.session_id, file_id)
 
 
 def _base_path() -> str:

@@ -8,10 +8,12 @@ from functools import cache
 import streamlit as st
 from streamlit.navigation.page import Page
 
+from tensorlib.core.entry import Omission
+from tensorlib.core.errors import NeedsLayoutError
 from tensorlib.core.run import Run
 from tensorlib.core.text import plural
 from tensorlib.sources.opening import DEMO_RUNS
-from tensorlib.ui import canvases, params, runs, sidebar
+from tensorlib.ui import canvases, drops, params, runs, sidebar
 from tensorlib.ui.markdown import code, explaining, sentence
 
 PAGES = {
@@ -23,6 +25,7 @@ PAGES = {
     "embeddings": "Embeddings",
     "compare": "Compare",
 }
+_ABOUT_RAW = "If it holds raw numbers, give their type and shape in the sidebar."
 _POLL_SECONDS = 2
 _WRITING_SECONDS = 30  # A file that ends early is taken to be still growing for this long.
 
@@ -33,22 +36,34 @@ def run_page(page: Page, pages: Mapping[str, Page]) -> None:
     params.enter(page.url_path or "overview")
     st.html(canvases.WEB / "app.css")
     with st.container(key="scripts"):
-        st.html(f"<script>{canvases.source('history.js')}</script>", unsafe_allow_javascript=True)
+        scripts = "".join(map(canvases.source, ["history.js", "drop.js"]))
+        st.html(f"<script>{scripts}</script>", unsafe_allow_javascript=True)
     st.logo(str(canvases.WEB / "logo.svg"), size="large")
     st.session_state["pages"] = pages
     st.session_state["status"] = st.container(key="status").empty()
     notices = st.session_state["notices"] = st.container(key="notices")
     with st.sidebar:
-        chooser, choices, uploads, link, follower = (st.container() for _ in range(5))
+        chooser, layout, choices, uploads, link, follower = (st.container() for _ in range(6))
     with uploads:
-        files = sidebar.dropped_files()
+        drops.uploaders()
     with chooser:
-        location, known = sidebar.choose_run(bool(files))
+        location, known = sidebar.choose_run(drops.current() is not None)
     run = view = None
+    may_be_raw = bool(params.get("dtype") or params.get("shape"))
     with explaining():
-        run = runs.uploaded(files) if location == runs.UPLOAD else runs.opened(location)
-        with choices:
-            view = st.session_state["view"] = sidebar.choose_view(run, location, known)
+        try:
+            run = drops.opened() if location == runs.UPLOAD else runs.opened(location)
+        except NeedsLayoutError as error:
+            may_be_raw = True
+            if params.get("dtype"):
+                raise
+            st.info(f"{sentence(str(error).partition(' If it')[0])} {_ABOUT_RAW}", icon=":material/data_array:")
+        if run:
+            with choices:
+                view = st.session_state["view"] = sidebar.choose_view(run, location, known)
+    if may_be_raw or (run and any(item.kind is Omission.NEEDS_LAYOUT for item in run.skipped_so_far())):
+        with layout:
+            sidebar.describe_raw()
     with notices:
         waiting = _problems(run) if run else 0
     if location != runs.UPLOAD and location not in DEMO_RUNS:
@@ -59,7 +74,7 @@ def run_page(page: Page, pages: Mapping[str, Page]) -> None:
             page.run()
         # It comes last, since the link holds the defaults that the page has pinned.
         with link, explaining():
-            sidebar.share(view, files)
+            sidebar.share(view)
     _freeze_imports()
 
 
@@ -79,13 +94,21 @@ def _problems(run: Run) -> int:
     unfinished = set(_unfinished(run))
     if unfinished:
         st.info(f"Waiting for {code(min(unfinished))}, which is still being written.", icon=":material/hourglass_top:")
-    if reasons := list(dict.fromkeys(item.reason for item in run.skipped_so_far() if item.path not in unfinished)):
-        with st.expander(f"Could not be read: {len(reasons):,}", icon=":material/warning:"):
-            st.text("\n".join(reasons[:200]))
-    if run.notes:
-        with st.expander(f"About this run: {plural(len(run.notes), 'note')}", icon=":material/info:", type="compact"):
-            st.caption("  \n".join(map(sentence, run.notes[:50])))
+    left_out = [item for item in run.left_out_so_far() if item.path not in unfinished]
+    if gaps := list(dict.fromkeys(item.reason for item in left_out if item.is_a_gap)):
+        with st.expander(f"Could not be read: {len(gaps):,}", icon=":material/warning:"):
+            st.text(_lines(gaps))
+    harmless = list(dict.fromkeys(item.reason for item in left_out if not item.is_a_gap))
+    counts = [plural(len(run.notes), "note")] if run.notes else []
+    counts += [f"{plural(len(harmless), 'item')} without tensors"] if harmless else []
+    if counts:
+        with st.expander(f"About this run: {', '.join(counts)}", icon=":material/info:", type="compact"):
+            st.text(_lines([*run.notes, *harmless]))
     return len(unfinished)
+
+
+def _lines(texts: list[str]) -> str:
+    return "\n".join([*texts[:200], *([f"And {len(texts) - 200:,} more."] if len(texts) > 200 else [])])
 
 
 @st.fragment(run_every=_POLL_SECONDS)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 
 import streamlit as st
-from streamlit.runtime.uploaded_file_manager import UploadedFile
 
 from tensorlib.analysis.weights import trends
 from tensorlib.core.errors import TensorlibError
@@ -14,24 +13,12 @@ from tensorlib.core.tensor import matching
 from tensorlib.core.text import plural
 from tensorlib.health.rulebook import RULES
 from tensorlib.hosting import sharing
+from tensorlib.sources import opening
 from tensorlib.sources.opening import DEMO_RUNS
-from tensorlib.ui import cached, controls, corrections, params, runs
+from tensorlib.ui import cached, controls, corrections, drops, params, runs
 from tensorlib.ui.markdown import sentence
 from tensorlib.ui.server import policy
 from tensorlib.ui.view import View, address_of
-
-
-def dropped_files() -> list[UploadedFile]:
-    def show_them() -> None:
-        runs.forget_uploads()
-        params.start_over(run=runs.UPLOAD if st.session_state.get("files") or st.session_state.get("folder") else None)
-
-    files = st.file_uploader("Drop files", accept_multiple_files=True, key="files", on_change=show_them)
-    with st.expander("Drop a folder", type="compact"):
-        folder = st.file_uploader(
-            "Folder", accept_multiple_files="directory", key="folder", on_change=show_them, label_visibility="collapsed"
-        )
-    return [*files, *folder]
 
 
 def choose_run(has_uploads: bool) -> tuple[str, list[str]]:
@@ -67,6 +54,15 @@ def _open(also_kept: Sequence[str], typed: str) -> None:
         params.start_over(run=location, **{key: params.get(key) for key in ("view", "thresholds", "mute", *also_kept)})
 
 
+def describe_raw() -> None:
+    """Asks for what a file without a header can't say."""
+    with st.container(border=True):
+        st.caption("Raw numbers")
+        dtypes = ["", *opening.RAW_DTYPES]
+        controls.select("Type", "dtype", dtypes, titled=lambda name: name or "Choose a type")
+        controls.text("Shape", "shape", placeholder="Such as 64,128 or 8,-1")
+
+
 def choose_view(run: Run, location: str, known: list[str]) -> View:
     run = run.corrected(corrections.in_url(run))
     match = controls.text("Filter", "match", placeholder="A regular expression", icon=":material/filter_alt:")
@@ -99,7 +95,7 @@ def _one_of(label: str, key: str, options: list[str], clears: Sequence[str] = ()
     return controls.chosen(key, options, gone=key) if options else None
 
 
-def share(view: View, files: list[UploadedFile]) -> None:
+def share(view: View) -> None:
     folder, selection = policy().shared_folder, view.selection
     with st.popover("Copy link", icon=":material/link:", width="stretch"):
         if view.location != runs.UPLOAD:
@@ -108,7 +104,7 @@ def share(view: View, files: list[UploadedFile]) -> None:
             st.caption("Opens on exactly this view. It holds no token.")
         elif folder is None:
             st.write("Dropped files are private to you. To share them, open them by their path.")
-        elif st.button("Save these files for others to open"):
-            contents = {path: file.getvalue() for path, file in runs.upload_paths(files).items()}
+        elif (drop := drops.current()) and st.button("Save these files for others to open"):
+            contents = {path: file.getvalue() for path, file in drop.files.items()}
             params.put(run=sharing.share(folder, contents))
             st.rerun()

@@ -79,6 +79,8 @@ def describe(tensor: Tensor, *remarks: str) -> None:
     facts += [sentence(tensor.entry.module), f"axes: {axes_of(tensor)}" if len(tensor.shape) > 1 else "", *remarks]
     if tensor.step is not None and tensor.step != current_view().step:
         facts.append(f":orange[last saved at step {tensor.step:,}]")
+    if tensor.entry.packing:
+        facts.append(f"dequantised from {sentence(tensor.entry.packing)}")
     if not tensor.has_values:
         facts.append(":orange[saved as a summary, without its values]")
     with st.container(horizontal=True, wrap=False, key="described"):

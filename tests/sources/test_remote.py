@@ -1,4 +1,4 @@
-"""s3:// against a real S3 server on loopback."""
+"""s3:// and sftp:// against real servers on loopback."""
 
 import io
 import socket
@@ -11,11 +11,14 @@ import boto3
 import numpy as np
 import pytest
 import s3fs
+import torch
+from numpy.testing import assert_array_equal
 
 import tensorlib
 from tensorlib import TensorlibError
 from tests.support.app import free_port, running
-from tests.support.files import ARRAYS, WRITERS
+from tests.support.files import ARRAYS, WRITERS, save_all
+from tests.support.sftp import sftp_server
 
 
 @contextmanager
@@ -84,6 +87,58 @@ def test_opening_fetches_only_the_header(put, monkeypatch):
     put("big.npy", npy(np.ones(2_000_000)))
     with pytest.raises(TensorlibError, match="changed"):
         run.read("big")
+
+
+def test_a_checkpoint_opens_in_few_requests(put, monkeypatch):
+    content = io.BytesIO()
+    torch.save({f"w{at}": torch.full((100, 100), at) for at in range(200)}, content)
+    put("many.pt", content.getvalue())
+    calls, call = [], s3fs.S3FileSystem._call_s3
+
+    async def counting(self, method, *args, **kwargs):
+        calls.append(method)
+        return await call(self, method, *args, **kwargs)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counting)
+    run = tensorlib.open("s3://runs/many.pt")
+    assert len(run.names()) == 200
+    print(calls)
+    assert 0 < len(calls) < 20
+    assert run.read("w150").min() == 150
+
+
+def test_folder_markers_are_no_files(put):
+    for marker in "marked/", "marked/step_1/", "marked/empty/", "marked/step_1_$folder$":
+        put(marker, b"")
+    put("marked/step_1/w.npy", npy([1]))
+    run = tensorlib.open("s3://runs/marked")
+    assert (run.names(), run.skipped, run.files.changed()) == (["w"], [], False)
+
+
+def test_a_signature_is_in_no_name_and_no_message(put, endpoint):
+    put("signed/w.npy", npy([7]))
+    client = boto3.client("s3", endpoint_url=endpoint)
+    there, gone = (
+        client.generate_presigned_url("get_object", {"Bucket": "runs", "Key": f"signed/{name}.npy"}) for name in "wx"
+    )
+    run = tensorlib.open(there)
+
+    assert (run.names(), run.read("w"), run.location) == (["w"], 7, f"{endpoint}/runs/signed/w.npy")
+    with pytest.raises(TensorlibError, match="was not found") as refusal:
+        tensorlib.open(gone)
+    assert "Signature" not in str(refusal.value)
+
+
+def test_sftp(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    save_all(tmp_path / "run", {f"step_{step}/w": [step] for step in range(30)})
+    with sftp_server("secret") as port:
+        run = tensorlib.open(f"sftp://user:secret@127.0.0.1:{port}{tmp_path}/run")
+        assert_array_equal(run.curve("w")[1], range(30))
+        assert ("secret" in run.location, run.files.changed()) == (False, False)
+        with pytest.raises(TensorlibError, match="was refused"):
+            tensorlib.open(f"sftp://user:wrong@127.0.0.1:{port}{tmp_path}/run")
 
 
 def test_a_missing_bucket(put):

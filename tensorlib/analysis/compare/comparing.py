@@ -125,7 +125,11 @@ def unpaired(comparison: Comparison) -> dict[str, Sequence[object]]:
 
 
 def differs(comparison: Comparison) -> bool:
-    return comparison.first_divergence is not None or bool(unpaired(comparison) or comparison.skipped)
+    return (
+        comparison.first_divergence is not None
+        or bool(unpaired(comparison))
+        or any(item.is_a_gap for item in comparison.skipped)
+    )
 
 
 def _pair(a: Tensor, b: Tensor, tolerance: Tolerance) -> Pair:
@@ -144,6 +148,10 @@ def _pair(a: Tensor, b: Tensor, tolerance: Tolerance) -> Pair:
         statistics["close"] = measured.close and tolerance.ignore_layout
     elif a.shape != b.shape and not note:
         note = f"The shapes differ: {shape_text(a.shape)} and {shape_text(b.shape)}."
+    packings = [
+        f"{side} is dequantised from {one.entry.packing}." for side, one in (("A", a), ("B", b)) if one.entry.packing
+    ]
+    note = " ".join(filter(None, [note, *packings]))
     step = b.step if a.step is None else a.step
     return Pair(
         a.name, b.name, step, **statistics, note=note, other_step=b.step, mode=a.frame.mode, worker=a.frame.worker

@@ -61,11 +61,11 @@ def _too_high(evidence: Evidence) -> Finding | None:
     largest = max(max(audit.update_ratios.values()) for audit in audits)
     level = max(abs(loss.first), loss.chance or 0, 1e-30)
     jump = float(loss.values[:_EARLY_STEPS].max() if loss.chance is None else loss.values.max()) / level
-    if evidence.breakage.lasting or loss.has_diverged:
+    if evidence.breakage.is_lasting or loss.has_diverged:
         jump = float(loss.values.max()) / level
     elif loss.chases:
         jump = 1
-    blew_up = jump > 2 and (loss.has_diverged or bool(evidence.breakage.lasting))
+    blew_up = jump > 2 and (loss.has_diverged or evidence.breakage.is_lasting)
     is_hurt = evidence.learns_less_than(0.3) or (jump > 5 and evidence.learns_less_than(0.9))
     if not (
         (worst.update_ratio > limit and (is_hurt or blew_up))
@@ -100,7 +100,7 @@ def _raised(evidence: Evidence) -> Finding | None:
         return None
     first = next(at for at, rate in sorted(rates.items()) if rate >= high / 2)
     return warning(
-        "loss",
+        loss.name,
         first,
         f"The learning rate climbs from {number(usual, 3)} to {number(high, 3)}, and the loss blows up at step "
         f"{step:,}.",
@@ -140,7 +140,7 @@ def _ends_early(evidence: Evidence) -> Finding | None:
     )
     has_converged = loss.progress is not None and loss.progress > 0.95
     return warning(
-        "loss",
+        loss.name,
         end,
         f"The learning rate has fallen from {number(float(rates.max()), 3)} to under 1% of that by step {end:,}, so "
         f"the last {idle:.0%} of the run learns next to nothing. The loss stays at {number(loss.late, 3)}.",
@@ -153,7 +153,7 @@ def _ends_early(evidence: Evidence) -> Finding | None:
 def _too_low(evidence: Evidence) -> Finding | None:
     loss, moved, audits = evidence.loss, evidence.moved, evidence.training.audits
     rates = [rate for _, rate in sorted(evidence.training.curve("learning_rate").items())]
-    if loss is None or not loss.is_long or not evidence.learns_less_than(0.35) or evidence.breakage.lasting:
+    if loss is None or not loss.is_long or not evidence.learns_less_than(0.35) or evidence.breakage.is_lasting:
         return None
     if rates and max(rates) == 0:
         message = "The learning rate is 0 at every step."

@@ -15,10 +15,11 @@ from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import listing, number, plural
 from tensorlib.health import proofs
+from tensorlib.health.breakage import Lapse
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, LIKELY, Finding
 from tensorlib.health.proofs import Proof
-from tensorlib.health.rule import RuleKind, found, rule
+from tensorlib.health.rule import RuleKind, found, rule, together, warning
 from tensorlib.reduce import reductions
 from tensorlib.reduce.passes import first_non_finite
 from tensorlib.semantics.axes import channel_axis
@@ -59,6 +60,7 @@ def _where_it_lies(finding: Finding, tensor: Tensor) -> Proof:
 )
 def non_finite(evidence: Evidence) -> Iterator[Finding]:
     recovered, rest = evidence.breakage.recovered, evidence.breakage.lasting
+    yield from _in_the_log(evidence.breakage.logged)
     if recovered:
         first = in_computation_order(recovered[0])[0]
         at = listing([group[0].step for group in recovered], 5)
@@ -78,6 +80,32 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
             "error", first, _first_appears(first, summary, others), _channels(first), evidence=_counts(summary)
         )
         yield _in_the_data(finding, first) if first.role in (Role.INPUT, Role.TARGET) else finding
+
+
+def _in_the_log(lapses: Sequence[Lapse]) -> Iterator[Finding]:
+    findings: dict[str, list[Finding]] = {"error": [], "note": []}
+    for lapse in lapses:
+        what = "NaN" if math.isnan(lapse.value) else "infinite"
+        message = f"The logged {lapse.name} is {what} at step {lapse.step:,}"
+        if lapse.is_fatal:
+            message += ", and is never finite again."
+            advice = "Look at the batch, the learning rate and the gradient norm just before that step."
+        else:
+            message += f" ({lapse.count:,} of {plural(lapse.total, 'value')})."
+            advice = (
+                "Look for a batch without any label, or for an overflow in half precision."
+                if lapse.is_loss
+                else "An overflow now and then is normal under loss scaling."
+                if lapse.is_norm
+                else "A metric is often undefined for a class that has no samples."
+            )
+        severity = "error" if lapse.is_fatal or lapse.is_loss else "note"
+        numbers = {"non_finite": lapse.count, "values": lapse.total}
+        findings[severity].append(
+            warning(lapse.name, lapse.step, message, advice, severity, mode=lapse.mode, evidence=numbers)
+        )
+    for own in findings.values():
+        yield from together(own, "curve")
 
 
 def _counts(summary: Summary) -> dict[str, float]:

@@ -186,7 +186,7 @@ def depth_growth(evidence: Evidence) -> Iterator[Finding]:
             stacks.setdefault(re.sub("[0-9]+", "*", tensor.name, count=1), {}).setdefault(tensor.name, tensor)
     deep = [list(stack.values()) for stack in stacks.values() if len(stack) >= 4]
     loss = evidence.loss
-    if not deep or (loss is None and not evidence.breakage.lasting):
+    if not deep or (loss is None and not evidence.breakage.is_lasting):
         raise LacksData("a loss, and the outputs of a stack of blocks")
     # A model that is already trained may have huge activations by nature, and is known by its low first loss.
     if loss and not (loss.starts_high or evidence.learns_less_than(0.3)):

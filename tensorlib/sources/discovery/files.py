@@ -1,76 +1,112 @@
 """Tells what one file is, by its content, and lists its tensors."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorlib.core.entry import Entry, Skipped
-from tensorlib.core.errors import CutShortError, DamagedError, SourceError
-from tensorlib.sources.discovery import shards
+from tensorlib.core.errors import CutShortError, DamagedError, NoTensorsError, SourceError
+from tensorlib.sources.discovery import shards, sorting
 from tensorlib.sources.discovery.steps import without_extension
-from tensorlib.sources.formats import known
-from tensorlib.sources.io import archives, limits
+from tensorlib.sources.formats import events, foreign, headerless, known
+from tensorlib.sources.io import archives, compression, delimited, limits
 from tensorlib.sources.io.blobs import blaming
 from tensorlib.sources.io.trees import File, HeldTree, Tree
 
-
-class NothingToShowError(SourceError):
-    """A file is sound but holds no tensors. In a folder, that is not worth a mention."""
+_OTHER_BINARIES = re.compile(
+    r"\.(pyc|so|dll|dylib|o|a|wandb|db|sqlite3?|ttf|woff2?|ico|webp|bmp|tiff?|avi|mov|webm|flac|ogg|spm|prof|swp)$"
+    r"|(tokenizer|spiece|sentencepiece|spm|bpe)[^/]*\.model$",
+    re.IGNORECASE,
+)
 
 
 def listed(file: File, depth: int = 0) -> list[Entry | Skipped]:
-    """A file's tensors, and what of it was left out. Whatever precedes a fault is kept."""
+    """A file's tensors, and what of it was left out. Whatever precedes a fault is kept. It is never empty."""
+    items = as_written(file, depth)
+    is_log = any(
+        isinstance(item, events.Restart) or (isinstance(item, Entry) and item.step is not None) for item in items
+    )
+    return events.continued([items]) if is_log else items
+
+
+def as_written(file: File, depth: int) -> list[Entry | Skipped]:
+    """Before the restarts and the repeated steps of a log are settled."""
     items: list[Entry | Skipped] = []
     try:
         with blaming(file.name):
             for item in _read(file, depth):
                 items.append(item)
                 limits.check(file.name, "tensors in a file", len(items), limits.TENSORS_PER_FILE)
-    except NothingToShowError:
-        raise
     except SourceError as error:
         items.append(file.tree.skipped(file.path, error))
-    if not items:
-        raise NothingToShowError(f"{file.name} holds no tensors. Choose a file that has arrays or weights in it.")
-    return items
+    return items or [file.tree.counted_apart(file.path)]
 
 
 def zipped_folder(file: File) -> Tree | None:
     """The members of a zip that is a folder rather than one file's format."""
-    if file.path.lower().endswith(known.ARRAY_SUFFIXES) or not _head(file).startswith(archives.MAGIC):
+    is_a_format = file.path.lower().endswith(known.ARRAY_SUFFIXES) or known.principal_of(file.path)
+    if is_a_format or not file.blob.head.startswith(archives.MAGIC):
         return None
     members = archives.members(file.blob)
+    members.raw = file.tree.raw
     return None if any(kind.holds(members) for kind in known.ZIPS) else members
-
-
-def _head(file: File) -> bytes:
-    return file.blob.read(0, min(file.blob.size, 64))
 
 
 def _read(file: File, depth: int) -> Iterator[Entry | Skipped]:
     limits.check(file.name, "archives within archives", depth, limits.ARCHIVE_NESTING)
-    head = _head(file)
+    head = file.blob.head
     if head.startswith(b"version https://git-lfs"):
         raise DamagedError(f"{file.name} is a Git LFS pointer, not the data. Fetch that with: git lfs pull")
     if head.startswith(b"\0\5\x16\7"):
-        raise NothingToShowError(f"{file.name} is a macOS sidecar. Open the file of the same name without the ._")
+        raise NoTensorsError(f"{file.name} is a macOS sidecar. Open the file of the same name without the ._")
     if shards.is_index(file.path):
-        return (item for shard in shards.listed_in(file) for item in listed(shard, depth + 1))
-    if head.startswith(archives.MAGIC):
+        return shards.as_indexed(file, lambda shard: listed(shard, depth + 1))
+    if head and headerless.is_one(file):
+        return headerless.read(file)
+    if head.startswith(archives.MAGIC) and not known.principal_of(file.path):
         members = archives.members(file.blob)
         kind = next((kind for kind in known.ZIPS if kind.holds(members)), None)
-        return kind.read(file, members) if kind else _keyed_members(members, depth + 1)
+        return kind.read(file, members) if kind else foreign.refuse(file) or _keyed_members(members, depth + 1)
     for recogniser in known.FILES if head else ():
         if recogniser.matches(file.path, head):
             return recogniser.read(file)
-    expected = file.path.lower().endswith((*known.SUFFIXES, ".zip")) or known.is_log(file.path)
-    if len(head) < 12:
-        raise (CutShortError if expected else NothingToShowError)(
+    if plain := _decompressed(file):
+        return _read(plain, depth + 1)
+    for fallback in known.FALLBACKS if head else ():
+        if (items := fallback(file)) is not None:
+            return items
+    return _of_no_format(file)
+
+
+def _decompressed(file: File) -> File | None:
+    head = compression.plain_head(file.blob)
+    if head is None:
+        return None
+    if kind := foreign.kind_of(head):  # This spares unpacking it.
+        raise foreign.refusal(file, kind)
+    path = file.path.rpartition(".")[0] if file.path.lower().endswith(compression.SUFFIXES) else file.path
+    tree = HeldTree(file.tree.location, {path: lambda: compression.Unpacked(file.blob)})
+    tree.only, tree.raw = path if file.path == file.tree.only else None, file.tree.raw
+    return File(tree, path)
+
+
+def _of_no_format(file: File) -> Iterator[Entry | Skipped]:
+    head = file.blob.head
+    is_expected = file.path.lower().endswith((*known.SUFFIXES, ".zip")) or known.is_log(file.path)
+    is_raw = headerless.may_be_one(file) and (not is_expected or file.path.lower().endswith(headerless.SUFFIXES))
+    if len(head) < 12 and is_expected and not (is_raw and head):
+        raise CutShortError(
             f"{file.name} is {'cut short' if head else 'empty (0 bytes)'}. "
             "If it is still being written, wait; otherwise copy it again."
         )
-    raise (SourceError if expected else NothingToShowError)(
-        f"{file.name} is in no format that Tensorloupe reads, or its start is damaged. "
-        "Save it with numpy.save, torch.save or safetensors."
+    if not is_expected and (delimited.is_text(head) or _OTHER_BINARIES.search(file.path)):
+        file.tree.forget(file.path)  # A job's output keeps growing, which is no change to its tensors.
+        return iter(())
+    if is_raw:
+        return headerless.read(file)
+    raise SourceError(
+        f"{file.name} is in no format that Tensorloupe reads. "
+        "Copy it again if it should be, or save it with numpy.save, torch.save or safetensors."
     )
 
 
@@ -78,11 +114,10 @@ def _keyed_members(members: HeldTree, depth: int) -> Iterator[Entry | Skipped]:
     """An npz: its keys stay as they were written."""
     for path in members.every_path:
         key = without_extension(path)
-        try:
-            items = listed(File(members, path), depth)
-        except NothingToShowError:
+        if sorting.is_clutter(path):
+            yield members.counted_apart(path)
             continue
-        for item in items:
+        for item in listed(File(members, path), depth):
             if isinstance(item, Skipped):
                 yield replace(item, path=item.path.removesuffix(".npy"))
             else:

@@ -1,94 +1,86 @@
 """Makes one run of a set of files: finds steps, gives names, and keeps one bad file from hiding the rest."""
 
 import posixpath
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
+from tensorlib.core.data import Data
 from tensorlib.core.entry import Entry, Skipped
 from tensorlib.core.errors import SourceError
 from tensorlib.core.run import Contents
 from tensorlib.core.tensor import Frame
 from tensorlib.core.text import listing, natural_key
-from tensorlib.sources.discovery import files, shards, steps
-from tensorlib.sources.formats import known, npy
+from tensorlib.sources.discovery import curves, files, shards, sorting, steps
+from tensorlib.sources.formats import events, foreign, histories, images, known, npy, tables
 from tensorlib.sources.formats.record import FolderRecogniser
 from tensorlib.sources.io import limits
 from tensorlib.sources.io.blobs import blaming
 from tensorlib.sources.io.trees import File, Tree
-
-# Notes, code and media aren't opened to see what they are, since a run's folder may hold a great many.
-_CLUTTER = re.compile(
-    r"\.(txt|md|rst|log|csv|tsv|jsonl?|ya?ml|toml|cfg|ini|xml|html|py|ipynb|sh|png|jpe?g|gif|svg|pdf|wav|mp[34]|lock)$",
-    re.IGNORECASE,
-)
-_LOSS_HISTORIES = ("trainer_state.json", "metrics.csv")
 
 
 def contents_of(tree: Tree, depth: int = 0) -> Contents:
     if tree.only:
         return _lone_file(File(tree, tree.only))
     found = Contents()
-    rest = tree.paths
+    rest, left_out = tree.paths, list(tree.unlisted)
     nested: list[tuple[str, Contents]] = []
-    for root, kind in _folder_roots(tree.paths).items():
+    for root, kind in folder_roots(tree.paths).items():
         inside = [path for path in rest if path.startswith(root)]
         if contents := kind.read(tree, root, inside):
             nested.append((root, contents))
             rest = [path for path in rest if not path.startswith(root)]
+            left_out += [_stranger(tree, path) for path in inside if not kind.own.fullmatch(path, len(root))]
     if copies := shards.other_copies(rest):
         found.notes.append(f"Left out as copies of the model for other frameworks: {listing(sorted(copies), 4)}.")
-    if histories := sorted({name for path in rest if (name := posixpath.basename(path)) in _LOSS_HISTORIES}):
-        found.notes.append(f"The losses logged in {listing(histories)} aren't read, and so aren't checked.")
-    loose = [path for path in rest if path not in copies and _may_hold_tensors(path)]
+        left_out += [
+            tree.counted_apart(path, "is a copy of the model for another framework") for path in sorted(copies)
+        ]
+    loose = sorting.sort(tree, [path for path in rest if path not in copies], is_all=not nested)
+    is_shared = len(nested) > 1 or not all(map(sorting.is_clutter, loose.tensors))
     for root, contents in reversed(nested):
-        _absorb(found, contents, root if loose or len(nested) > 1 else "")
+        _absorb(found, contents, root if is_shared else "")
     _Loose(tree, found, depth).add(loose)
-    found.frames += [Frame(partial(list, tree.unlisted))] if tree.unlisted else []
+    curves.add(found, tree, loose.histories)
+    if left_out := left_out + loose.left_out:
+        found.frames.append(Frame(partial(list, left_out)))
     return found
 
 
-def runs_in(tree: Tree) -> list[str]:
-    """The relative paths of the separate runs that a folder holds; none where it is one run itself."""
-    roots = _folder_roots(tree.paths)
-    if tree.only or "" in roots:
-        return []
-    runs = {root.rstrip("/") for root in roots}
-    folder_runs = tuple(roots)
-    for path in tree.paths:
-        top, slash, below = path.partition("/")
-        if not slash or top in runs or path.startswith(folder_runs) or not _may_hold_tensors(path):
-            continue
-        # A numbered folder is a step, and attn/000100.npy is a tensor's series: neither is a run.
-        is_step = steps.places([f"{top}/x.npy"]).popitem()[1].step is not None
-        place = steps.places([below]).popitem()[1]
-        is_model = path.endswith(known.MODEL_SUFFIXES) or known.is_log(path)
-        if not is_step and top != "variables" and (is_model or (place.step is not None and place.stem)):
-            runs.add(top)
-    return sorted(runs, key=natural_key) if roots or len(runs) > 1 else []
-
-
-def _folder_roots(paths: list[str]) -> dict[str, FolderRecogniser]:
+def folder_roots(paths: list[str]) -> dict[str, FolderRecogniser]:
     """Inner ones come before those that hold them."""
     telltales = [path for path in paths if not path.endswith(known.SUFFIXES)]
     roots = {found[1]: kind for kind in known.FOLDERS for path in telltales if (found := kind.root.fullmatch(path))}
     return dict(sorted(roots.items(), key=lambda item: natural_key(item[0]), reverse=True))
 
 
-def _may_hold_tensors(path: str) -> bool:
-    if path.endswith(known.SUFFIXES) or shards.is_index(path) or known.is_log(path):
-        return True
-    return not _CLUTTER.search(path) and not known.is_accessory(path)
+def _stranger(tree: Tree, path: str) -> Skipped:
+    """A file in the folder of a recording or a trial that is no part of it."""
+    name = tree.name_of(path)
+    if path.endswith(known.SUFFIXES) or known.is_log(path):
+        return Skipped(name, f"{name} is no part of the recorded run that it lies in. Open it by itself.")
+    return tree.counted_apart(path, "is no part of the recorded run that it lies in")
 
 
 def _lone_file(file: File) -> Contents:
+    contents = Contents()
+    is_a_table = file.path.lower().endswith(tables.SUFFIXES)
+    if file.path == histories.TRAINER_STATE or (
+        is_a_table and histories.is_a_history(file.path, sorting.start_of(file.tree, file.path))
+    ):
+        curves.add(contents, file.tree, [file.path])
+        return contents
     with blaming(file.name):
-        members = files.zipped_folder(file)
+        members = None if foreign.kind_by_suffix(file.path) else files.zipped_folder(file)
     if members:
         return contents_of(members, 1)
-    stem = steps.without_extension(file.path)
-    return Contents(_frames(_named(files.listed(file), "", stem)))
+    parts = shards.opened_with(file)
+    if len(parts) == 1 and steps.SHARD.search(file.path) and not known.principal_of(file.path):
+        contents.notes.append(f"{file.name} is one shard of several. Open its folder to see them all.")
+    items = [item for part in parts for item in files.listed(part)]
+    contents.frames = _frames(_named(items, "", steps.without_extension(file.path)))
+    return contents
 
 
 def _named(items: Iterable[Entry | Skipped], prefix: str, lone_name: str) -> Iterator[Entry | Skipped]:
@@ -100,9 +92,14 @@ def _named(items: Iterable[Entry | Skipped], prefix: str, lone_name: str) -> Ite
         yield item
 
 
+def _is_lone(path: str) -> bool:
+    """Whether a file is sure to go by its own name."""
+    return npy.is_lone_array(path) or path.lower().endswith(tables.SUFFIXES)
+
+
 def _has_many(items: list[Entry | Skipped]) -> bool:
     """Whether a file names its tensors itself."""
-    return any(isinstance(item, Entry) and item.name for item in items)
+    return any(isinstance(item, Entry) and item.name and not item.is_incidental for item in items)
 
 
 def _frames(items: Iterable[Entry | Skipped]) -> list[Frame]:
@@ -128,28 +125,47 @@ class _Loose:
 
     def __init__(self, tree: Tree, found: Contents, depth: int) -> None:
         self._tree, self._found, self._depth = tree, found, depth
+        self._folder_name = posixpath.basename(tree.location) or "tensor"
         self._probed: dict[str, list[Entry | Skipped]] = {}
 
-    def add(self, paths: list[str]) -> None:
-        indexed, timeless = shards.under_indexes(self._tree, paths)
-        logs = [path for path in paths if known.is_log(path)]
-        paths = [path for path in paths if path not in indexed and not known.is_log(path)]
+    def add(self, loose: sorting.Sorted) -> None:
+        indexed, timeless = shards.under_indexes(self._tree, loose.tensors)
+        logged = self._logged([path for path in loose.tensors if known.is_log(path)])
+        used = self._used_by(logged)
+        loose.left_out = [item for item in loose.left_out if item.path not in used]
+        paths = [
+            path
+            for path in loose.tensors
+            if path not in indexed and not known.is_log(path) and self._tree.name_of(path) not in used
+        ]
         self._places = steps.places(paths)
         by_step: dict[int | None, list[str]] = {}
         for path, place in self._places.items():
             by_step.setdefault(place.step, []).append(path)
         stepless = [path for path in by_step.pop(None, []) if not self._added_as_folder(path, alone=len(paths) == 1)]
         several = self._several_models(by_step.values())
-        for step, group in by_step.items():
-            self._found.frames.append(Frame(partial(self._items, group, several), step))
+        albums = self._albums(loose.pictures)
+        for step in dict.fromkeys([*by_step, *albums]):
+            if step is not None:
+                load = partial(self._items, by_step.get(step, []), several, albums.get(step, {}))
+                self._found.frames.append(Frame(load, step))
         # A final model beside its checkpoints has the same keys, but no step to tell it by.
-        beside_series = any(not npy.is_lone_array(path) for group in by_step.values() for path in group)
-        items = [
-            *timeless,
-            *self._items(stepless, beside_series),
-            *self._logged(logs),
-        ]
-        self._found.frames += _frames(items)
+        beside_series = any(not _is_lone(path) for group in by_step.values() for path in group)
+        self._found.frames += _frames([*timeless, *self._items(stepless, beside_series, albums.get(None, {})), *logged])
+
+    def _albums(self, by_folder: dict[str, list[str]]) -> dict[int | None, dict[str, list[str]]]:
+        """The folders of pictures, by step and by the name that each gets."""
+        albums: dict[int | None, dict[str, list[str]]] = {}
+        places = steps.places([f"{folder}/" for folder in by_folder])
+        for place, paths in zip(places.values(), by_folder.values(), strict=True):
+            albums.setdefault(place.step, {}).setdefault(place.stem or self._folder_name, []).extend(paths)
+        return albums
+
+    def _used_by(self, items: Iterable[Entry | Skipped]) -> set[str]:
+        """The names of the files that these tensors, or their labels, lie in."""
+        entries = [item for item in items if isinstance(item, Entry) and isinstance(item.content, Data)]
+        used = {file.name for entry in entries for file in cast(Data, entry.content).files}
+        return used | {self._tree.name_of(entry.labels) for entry in entries if entry.labels}
 
     def _added_as_folder(self, path: str, alone: bool) -> bool:
         if not path.lower().endswith(".zip"):
@@ -167,7 +183,7 @@ class _Loose:
         """Whether any step has more than one file of many tensors. Decided once, so that names hold over steps."""
         has_many: dict[str, bool] = {}
         for group in groups:
-            stems = {self._places[path].stem: path for path in group if not npy.is_lone_array(path)}
+            stems = {self._places[path].stem: path for path in group if not _is_lone(path)}
             if len(stems) > 1:
                 for stem in stems.keys() - has_many.keys():
                     items = self._probed[stems[stem]] = self._listed(stems[stem])
@@ -177,28 +193,35 @@ class _Loose:
         return False
 
     def _listed(self, path: str) -> list[Entry | Skipped]:
-        try:
-            return self._probed.pop(path, None) or files.listed(File(self._tree, path), self._depth)
-        except files.NothingToShowError:
-            return []
+        return self._probed.pop(path, None) or files.listed(File(self._tree, path), self._depth)
 
-    def _items(self, paths: list[str], several: bool) -> Iterator[Entry | Skipped]:
+    def _items(self, paths: list[str], several: bool, albums: dict[str, list[str]]) -> Iterator[Entry | Skipped]:
         paths = sorted(paths, key=lambda path: (natural_key(self._places[path].stem), path))
-        folder_name = posixpath.basename(self._tree.location) or "tensor"
         listed = dict(zip(paths, self._tree.each(self._listed, paths), strict=True))
         several |= len({self._places[path].stem for path, items in listed.items() if _has_many(items)}) > 1
-        for path, items in listed.items():
-            stem = self._places[path].stem
-            own_prefix = several or (npy.is_lone_array(path) and len(paths) > 1)
-            yield from _named(items, f"{stem}/" if stem and own_prefix else "", stem or folder_name)
-        yield from shards.missing(self._tree, [path for path in paths if not npy.is_lone_array(path)])
+        has_company = sum(not sorting.is_clutter(path) for path in paths) > 1
+        for path in self._apart_from_external_data(listed):
+            stem, items = self._places[path].stem, listed[path]
+            is_incidental = all(item.is_incidental for item in items if isinstance(item, Entry))
+            own_prefix = several or (has_company if npy.is_lone_array(path) else is_incidental)
+            yield from _named(items, f"{stem}/" if stem and own_prefix else "", stem or self._folder_name)
+        yield from shards.missing(self._tree, [path for path in paths if not _is_lone(path)])
+        for name, own in albums.items():
+            yield from images.read_folder(name, [File(self._tree, path) for path in own])
 
-    def _logged(self, paths: list[str]) -> Iterator[Entry | Skipped]:
-        """The event files of one folder continue each other, and the later one counts."""
-        several = len({posixpath.dirname(path) for path in paths}) > 1
-        latest: dict[object, Entry | Skipped] = {}
+    def _apart_from_external_data(self, listed: dict[str, list[Entry | Skipped]]) -> list[str]:
+        """A file of any name may hold the values of an ONNX model."""
+        models = [path for path in listed if path.endswith(known.MODEL_SUFFIXES)]
+        used = self._used_by(item for path in models for item in listed[path]) if len(listed) > len(models) else set()
+        return [path for path in listed if path in models or self._tree.name_of(path) not in used]
+
+    def _logged(self, paths: list[str]) -> list[Entry | Skipped]:
+        """The event files of one folder continue each other."""
+        by_folder: dict[str, list[str]] = {}
         for path in sorted(paths):
-            folder = posixpath.dirname(path)
-            for item in _named(self._listed(path), f"{folder}/" if several and folder else "", path):
-                latest[(item.name, item.step) if isinstance(item, Entry) else item] = item
-        return iter(latest.values())
+            by_folder.setdefault(posixpath.dirname(path), []).append(path)
+        items: list[Entry | Skipped] = []
+        for folder, own in by_folder.items():
+            logged = events.continued(files.as_written(File(self._tree, path), self._depth) for path in own)
+            items += _named(logged, f"{folder}/" if len(by_folder) > 1 and folder else "", own[0])
+        return items

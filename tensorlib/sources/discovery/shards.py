@@ -3,10 +3,11 @@
 import json
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from tensorlib.core.entry import Skipped
+from tensorlib.core.entry import Entry, Omission, Skipped
 from tensorlib.core.errors import SourceError
+from tensorlib.core.text import natural_key
 from tensorlib.sources.discovery.steps import SHARD
 from tensorlib.sources.io.blobs import blaming
 from tensorlib.sources.io.trees import File, Tree
@@ -19,10 +20,42 @@ def is_index(path: str) -> bool:
     return path.endswith(".index.json")
 
 
-def listed_in(index: File) -> list[File]:
+def _weight_map(index: File) -> dict[str, File]:
     with blaming(index.name):
-        names = json.loads(index.tree.contents(index.path))["weight_map"].values()
-        return [index.sibling(name) for name in sorted(set(names))]
+        places = json.loads(index.tree.contents(index.path))["weight_map"]
+        shards = {named: index.sibling(named) for named in set(places.values())}
+        return {name: shards[named] for name, named in places.items()}
+
+
+def as_indexed(index: File, listed: Callable[[File], list[Entry | Skipped]]) -> Iterator[Entry | Skipped]:
+    """The index says where a tensor is, whatever other shards have under its name."""
+    places = _weight_map(index)
+    wanted: dict[File, set[str]] = {}
+    for name, shard in places.items():
+        wanted.setdefault(shard, set()).add(name)
+    for shard in sorted(wanted, key=lambda shard: shard.path):
+        items = listed(shard)
+        for item in items:
+            if isinstance(item, Entry) and places.get(item.name, shard) != shard:
+                stale = f"is left out, since the index takes it from {places[item.name].path}."
+                yield shard.without(item.name, stale, Omission.HARMLESS)
+            else:
+                yield item
+        if not any(isinstance(item, Skipped) and item.is_a_gap for item in items):
+            keys = {
+                key for item in items if isinstance(item, Entry) for key in (item.name, item.name.partition("/")[0])
+            }
+            for name in sorted(wanted[shard] - keys, key=natural_key):
+                yield shard.without(name, "isn't there, though the index says so. Copy both again.", Omission.DAMAGED)
+
+
+def opened_with(file: File) -> list[File]:
+    """The file, or all parts of a split GGUF, which llama.cpp is given by its first."""
+    found = SHARD.search(file.path)
+    if not (found and file.path.endswith(".gguf") and int(found[1]) == 1):
+        return [file]
+    before, after = file.path[: found.start(1)], file.path[found.end(1) :]
+    return [File(file.tree, f"{before}{at:0{len(found[1])}}{after}") for at in range(1, min(int(found[2]), 9999) + 1)]
 
 
 def under_indexes(tree: Tree, paths: list[str]) -> tuple[set[str], list[Skipped]]:
@@ -31,7 +64,7 @@ def under_indexes(tree: Tree, paths: list[str]) -> tuple[set[str], list[Skipped]
     unusable = []
     for path in filter(is_index, paths):
         try:
-            shards.update(shard.path for shard in listed_in(File(tree, path)))
+            shards.update(shard.path for shard in _weight_map(File(tree, path)).values())
         except SourceError as error:
             shards.add(path)
             unusable.append(tree.skipped(path, error))
@@ -49,7 +82,7 @@ def missing(tree: Tree, paths: list[str]) -> Iterator[Skipped]:
         absent = [number for number in range(first, int(total) + first) if (before, number) not in present]
         for number in absent[:100]:
             name = tree.name_of(f"{before}-{number:0{len(total)}}-of-{total}{after}")
-            yield Skipped(name, f"{name} is missing. Copy or download it to that place.", is_damaged=True)
+            yield Skipped(name, f"{name} is missing. Copy or download it to that place.", kind=Omission.DAMAGED)
 
 
 def other_copies(paths: list[str]) -> set[str]:

@@ -13,7 +13,9 @@ _MARKED = re.compile(
     rf"(?i:(?:global_?)?({'|'.join(_MARKERS)})s?)[-_=. ]?([0-9]{{1,18}})(?![A-Za-z0-9])"
 )
 _DOUBLE_SUFFIXES = "|".join(re.escape(suffix) for suffix in known.SUFFIXES if suffix.count(".") > 1)
-_EXTENSION = re.compile(rf"(?:\.\w+\.index\.json|{_DOUBLE_SUFFIXES}|\.[a-z][a-z0-9]*)$", re.IGNORECASE)
+_EXTENSION = re.compile(
+    rf"(?:\.\w+\.index\.json|{_DOUBLE_SUFFIXES}|\.[a-z]+\.(?:gz|bz2|xz|z)|\.[a-z][a-z0-9]*)$", re.IGNORECASE
+)
 _DIGITS = re.compile(r"[0-9]{1,18}")
 _BUNDLE_NUMBER = re.compile(r"-([0-9]{1,18})$")
 _METRIC = re.compile(r"[-_]?[A-Za-z_]+=-?[0-9.]+")  # Lightning's val_loss=0.32.
@@ -74,6 +76,8 @@ def _joined(parts: list[str]) -> str:
 
 @lru_cache(maxsize=65536)
 def _file_stem(file: str) -> str:
+    if file in known.MODEL_SUFFIXES:  # Such an index has no name but its folder's.
+        return ""
     stem = without_extension(file)
     return SHARD.sub("", file if _MARKED.fullmatch(file[len(stem) + 1 :]) else stem)
 

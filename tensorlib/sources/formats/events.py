@@ -4,13 +4,15 @@ import io
 import math
 import posixpath
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tensorlib.core.data import Array, Data, Saved, numpy_dtype
-from tensorlib.core.entry import Entry, Skipped
-from tensorlib.core.errors import DamagedError, SourceError
+from tensorlib.core.entry import Entry, Omission, Skipped
+from tensorlib.core.errors import DamagedError, NoNumbersError, SourceError
+from tensorlib.core.meaning import Role
 from tensorlib.sources.formats import tensorflow
 from tensorlib.sources.formats.record import Format, Recogniser
 from tensorlib.sources.io.arrays import Held, Raw, Rebuilt, item_size
@@ -20,6 +22,7 @@ from tensorlib.sources.io.trees import File
 
 FRAMING = 16
 _MARKER = "tfevents"
+_SESSION_START = 1
 # The repeated field that holds a small tensor's values; other types use the int32 list.
 _LISTS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12, "int64": 10, "bool": 11, "uint32": 16}
 _LISTS |= {"uint64": 17, "float16": 13, "bfloat16": 13}
@@ -61,7 +64,8 @@ def tensor_data(blob: Blob, tensor: Message) -> Data:
     code, shape = tensor.number(1), tensorflow.shape_of(blob.name, tensor.message(2))
     if code not in tensorflow.DTYPES:
         what = "text" if code in (0, tensorflow.STRING) else f"the unknown type {code}"
-        raise SourceError(f"{blob.name} holds a tensor of {what}, which is left out. Save numbers to see them.")
+        refusal = NoNumbersError if what == "text" else SourceError
+        raise refusal(f"{blob.name} holds a tensor of {what}, which is left out. Save numbers to see them.")
     dtype, (offset, length) = tensorflow.DTYPES[code], tensor.span(4)
     if length == math.prod(shape) * item_size(dtype):
         return Raw(blob, offset, shape, dtype)
@@ -71,30 +75,38 @@ def tensor_data(blob: Blob, tensor: Message) -> Data:
     if field in (5, 6, 9, 12):
         values = tensor.reals(field, dtype)
     else:
-        values = tensor.numbers(field).astype(f"u{item_size(dtype)}").view(numpy_dtype(dtype))
+        numbers = tensor.numbers(field)
+        if field == _LISTS["float16"] and np.any((numbers < 0) | (numbers > 0xFFFF)):
+            dtype = "float32"  # PyTorch's add_tensor puts the bits of a float32 where those of a half belong.
+        values = numbers.astype(f"u{item_size(dtype)}").view(numpy_dtype(dtype))
     # The last value listed stands for all that follow.
     return Rebuilt(shape, dtype, (blob,), lambda: np.pad(values, (0, math.prod(shape) - values.size), "edge"))
 
 
+@dataclass(frozen=True, slots=True)
+class Restart(Skipped):
+    """A job says that it resumed, and that what was logged from this step on no longer counts."""
+
+    step: int = 0
+
+
 def read(file: File) -> Iterator[Entry | Skipped]:
+    """Everything in the order it was logged. `continued` makes a run of that."""
     blob = file.blob
-    found: dict[tuple[str, int], Entry | Skipped] = {}  # A restarted job logs steps again; the later one counts.
     plugins: dict[str, str] = {}  # Only a tag's first record names its plugin.
     with blob.window() as window:
         offset = 0
-        try:
-            while offset < blob.size:
-                with blaming(blob.name):
-                    event, offset = record(window, offset)
-                    values = event.message(5).messages(1)
-                for value in values:
-                    found.update(_logged(file, value, event.number(2), plugins))
-        except SourceError as error:
-            found["", -1] = file.tree.skipped(file.path, error)
-    return iter(found.values())
+        while offset < blob.size:
+            with blaming(blob.name):
+                event, offset = record(window, offset)
+                values, step = event.message(5).messages(1), event.number(2)
+                if 7 in event and event.message(7).number(1) == _SESSION_START:
+                    yield Restart(file.name, "", step=step)
+            for value in values:
+                yield _logged(file, value, step, plugins)
 
 
-def _logged(file: File, value: Message, step: int, plugins: dict[str, str]) -> dict[tuple[str, int], Entry | Skipped]:
+def _logged(file: File, value: Message, step: int, plugins: dict[str, str]) -> Entry | Skipped:
     tag = "a record"
     try:
         with blaming(file.name):
@@ -102,8 +114,52 @@ def _logged(file: File, value: Message, step: int, plugins: dict[str, str]) -> d
             plugin = plugins.setdefault(tag, value.message(9).message(1).text(1))
             content = _content(file.blob, value, plugin)
     except SourceError as error:
-        return {(tag, step): file.without(tag, error)}
-    return {} if content is None else {(tag, step): Entry(tag, content, step=step)}
+        return file.without(tag, error)
+    if content is None:
+        return file.tree.counted_apart(f"{file.path}/{tag}", "is text, sound or settings")
+    return Entry(tag, content, step=step)
+
+
+def continued(files: Iterable[list[Entry | Skipped]]) -> list[Entry | Skipped]:
+    """What counts of event files that continue each other. Where a later file logs a step again, it replaces that."""
+    by_step: dict[int | None, dict[str, list[Entry]]] = {}
+    skipped: dict[Skipped, None] = {}
+    for items in files:
+        own: set[tuple[int | None, str]] = set()
+        for item in items:
+            if isinstance(item, Restart):
+                by_step = {step: logged for step, logged in by_step.items() if step is None or step < item.step}
+            elif isinstance(item, Skipped):
+                skipped[item] = None
+            else:
+                logged = by_step.setdefault(item.step, {}).setdefault(item.name, [])
+                if logged and (item.step, item.name) not in own:
+                    skipped[_replaced(logged[0])] = None
+                    logged.clear()
+                logged.append(item)
+                own.add((item.step, item.name))
+    return [*(entry for tags in by_step.values() for logged in tags.values() for entry in _kept(logged)), *skipped]
+
+
+def _replaced(entry: Entry) -> Skipped:
+    content = entry.content
+    file = content.files[0].name if isinstance(content, Data) else content.origin.name
+    reason = f"{file} has steps that a later file logs again. The later values count."
+    return Skipped(file, reason, kind=Omission.HARMLESS)
+
+
+def _kept(logged: list[Entry]) -> Iterator[Entry]:
+    """The last value of a step keeps the tag. Logging without a step gives many before it."""
+    *earlier, last = logged
+    yield last
+    name = f"{last.name} (earlier in the step)"
+    scalars = (
+        [one.content for one in logged if isinstance(one.content, Data) and not one.content.shape] if earlier else []
+    )
+    if len(scalars) < len(logged):
+        yield from (replace(one, name=name, role=Role.UNKNOWN) for one in earlier)
+    elif len(np.unique(values := np.array([scalar.read() for scalar in scalars]))) > 1:
+        yield Entry(name, Held(values[:-1], scalars[0].files), Role.UNKNOWN, step=last.step)
 
 
 def _content(blob: Blob, value: Message, plugin: str) -> Data | Saved | None:

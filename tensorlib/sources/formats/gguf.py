@@ -29,7 +29,9 @@ def read(file: File) -> Iterator[Entry | Skipped]:
         header = _Header(window)
         version, tensor_count, pair_count = header.take("IQQ")
         if version not in (2, 3):
-            raise SourceError(f"{file.name} is GGUF of version 1, big-endian or damaged. Convert it to version 3.")
+            raise SourceError(
+                f"{file.name} is GGUF of a version or byte order that isn't read. Convert it to version 3."
+            )
         limits.check(file.name, "tensors in a file", max(tensor_count, pair_count), limits.TENSORS_PER_FILE)
         settings = {header.text(): header.value(*header.take("I")) for _ in range(pair_count)}
         listed: list[tuple[Any, ...]] = []

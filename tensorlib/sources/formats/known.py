@@ -3,9 +3,13 @@
 import re
 
 from tensorlib.sources.formats import (
+    distributed,
     events,
+    exported,
+    foreign,
     gguf,
     hdf5,
+    images,
     npy,
     onnx,
     projector,
@@ -13,26 +17,29 @@ from tensorlib.sources.formats import (
     recording,
     safetensors,
     smdebug,
+    tables,
     tensorflow,
 )
 from tensorlib.sources.formats.record import Format
 
 # Those with a magic number come before those that go by a likeness.
-_MODULES = (npy, hdf5, gguf, events, safetensors, projector, tensorflow, pytorch, onnx, smdebug, recording)
+_MODULES = (
+    npy, hdf5, gguf, events, foreign, safetensors, projector, tensorflow, distributed, exported, pytorch, onnx,
+    smdebug, recording, images, tables,
+)  # fmt: skip
 FORMATS: tuple[Format, ...] = tuple(module.FORMAT for module in _MODULES)
 
 FILES = tuple(one.as_file for one in FORMATS if one.as_file)
 ZIPS = tuple(one.as_zip for one in FORMATS if one.as_zip)
 FOLDERS = tuple(one.as_folder for one in FORMATS if one.as_folder)
+FALLBACKS = tuple(one.fallback for one in FORMATS if one.fallback)
 
 MODEL_SUFFIXES = tuple(suffix for one in FORMATS for suffix in one.model_suffixes)
 ARRAY_SUFFIXES = tuple(suffix for one in FORMATS for suffix in one.array_suffixes)
 SUFFIXES = (*MODEL_SUFFIXES, *ARRAY_SUFFIXES, *(suffix for one in FORMATS for suffix in one.other_suffixes))
 _LOG = re.compile("|".join(f"{re.escape(marker)}[^/]*$" for one in FORMATS for marker in one.log_markers))
-_WITHOUT_TENSORS = re.compile(
-    "|".join(f"{pattern}$" for one in FORMATS for pattern in (*one.companion_patterns, *one.clutter_patterns)),
-    re.IGNORECASE,
-)
+_COMPANIONS = [(re.compile(pattern), principal) for one in FORMATS for pattern, principal in one.companions]
+_CLUTTER = re.compile("|".join(f"{pattern}$" for one in FORMATS for pattern in one.clutter_patterns), re.IGNORECASE)
 
 
 def is_log(path: str) -> bool:
@@ -40,6 +47,11 @@ def is_log(path: str) -> bool:
     return _LOG.search(path) is not None
 
 
-def is_accessory(path: str) -> bool:
-    """Whether a file belongs to a format without listing any tensors itself."""
-    return _WITHOUT_TENSORS.search(path) is not None
+def is_clutter(path: str) -> bool:
+    """Whether a file belongs to a format without holding any of its tensors."""
+    return _CLUTTER.search(path) is not None
+
+
+def principal_of(path: str) -> str | None:
+    """The file that this one is read through."""
+    return next((pattern.sub(principal, path) for pattern, principal in _COMPANIONS if pattern.search(path)), None)

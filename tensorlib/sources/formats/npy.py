@@ -3,6 +3,7 @@
 import ast
 import itertools
 import math
+import re
 import struct
 import warnings
 from collections.abc import Iterator
@@ -10,18 +11,29 @@ from typing import Any
 
 import numpy as np
 
-from tensorlib.core.data import Array, Data, Shape
+from tensorlib.core.data import Data, Shape
 from tensorlib.core.entry import Entry, Skipped
-from tensorlib.core.errors import SourceError
-from tensorlib.sources.formats.record import Format, Recogniser
-from tensorlib.sources.io import limits, pickles
-from tensorlib.sources.io.arrays import Decoded, Raw, Transposed, checked_shape, item_size
+from tensorlib.core.errors import NoNumbersError, SourceError
+from tensorlib.sources.formats.record import Format, Recogniser, ZipRecogniser
+from tensorlib.sources.io import limits, pickled_arrays, pickles
+from tensorlib.sources.io.arrays import (
+    Raw,
+    Reshaped,
+    checked_shape,
+    densified,
+    item_size,
+    reversed_axes,
+    sparse_matrix,
+)
 from tensorlib.sources.io.blobs import Blob, Window
-from tensorlib.sources.io.trees import File
+from tensorlib.sources.io.records import fields_of
+from tensorlib.sources.io.torch_tensors import Tensors
+from tensorlib.sources.io.trees import File, Tree
 
 MAGIC = b"\x93NUMPY"
 # np.save keeps only the width of an ml_dtypes type.
 _UNNAMED = {"V2": "bfloat16", "V1": "float8_e4m3fn", "f1": "float8_e5m2"}
+_SPARSE_KEYS = {"format", "shape", "data", "indices", "indptr", "row", "col", "coords", "offsets", "_is_array"}
 
 
 def is_lone_array(path: str) -> bool:
@@ -64,23 +76,27 @@ def _array(file: File, window: Window, offset: int) -> tuple[list[Entry | Skippe
     stored_shape = shape[::-1] if fortran else shape
 
     def ordered(data: Data) -> Data:
-        flipped = (*reversed(range(len(shape))), *range(len(shape), len(data.shape)))
-        return Transposed(data, flipped) if fortran else data
+        return reversed_axes(data, len(shape)) if fortran else data
 
     if descr == "|O":
         with blob.stream() as stream:
             stream.seek(offset)
             root, operations = pickles.load(blob, stream)
             end = stream.tell()
-        found = list(pickles.entries(file, root, operations))
+        found = pickled_arrays.entries(file, root, operations, Tensors(blob).entry)
         if not found:
-            raise SourceError(f"{blob.name} holds Python objects, but no arrays. Save the numbers as an array.")
+            raise NoNumbersError(f"{blob.name} holds Python objects, but no arrays. Save the numbers as an array.")
         return found, end
     if isinstance(descr, list):
         record = np.lib.format.descr_to_dtype(descr)
-        return list(_fields(file, record, offset, stored_shape, ordered)), offset + math.prod(shape) * record.itemsize
+        return list(fields_of(file, blob, offset, record, stored_shape, ordered)), offset + math.prod(
+            shape
+        ) * record.itemsize
     assumed = _UNNAMED.get(descr[1:])
-    dtype = assumed or _numeric(blob, np.dtype(descr))
+    try:
+        dtype = assumed or _numeric(blob, np.dtype(descr))
+    except NoNumbersError as error:  # Arrays may be appended after it.
+        return [file.tree.skipped(file.path, error)], offset + math.prod(shape) * np.dtype(descr).itemsize
     note = f"The file gives only the width of its numbers ({descr}); they are read as {assumed}." if assumed else ""
     data = Raw(blob, offset, stored_shape, dtype, descr[0] == ">")
     return [Entry("", ordered(data), note=note)], offset + data.size * item_size(dtype)
@@ -96,7 +112,10 @@ def _header(window: Window, offset: int) -> tuple[Any, bool, Shape, int]:
     start = offset + 8 + prefix.size
     text = window.read(start, length).decode("utf-8" if version == 3 else "latin-1")
     with warnings.catch_warnings(action="ignore"):
-        header = ast.literal_eval(text.replace("L,", ",").replace("L)", ")"))  # Python 2 wrote (3L, 4L).
+        try:
+            header = ast.literal_eval(text)
+        except SyntaxError:
+            header = ast.literal_eval(re.sub(r"(?<=[0-9])L(?=[,)])", "", text))  # Python 2 wrote (3L, 4L).
     return (
         header["descr"],
         bool(header["fortran_order"]),
@@ -108,23 +127,39 @@ def _header(window: Window, offset: int) -> tuple[Any, bool, Shape, int]:
 def _numeric(blob: Blob, dtype: np.dtype[Any]) -> str:
     if dtype.kind not in "biufc":
         what = "text" if dtype.kind in "US" else dtype.name
-        raise SourceError(f"{blob.name} holds {what} ({dtype.str}), not numbers. Choose a numeric array.")
+        raise (SourceError if dtype.kind == "V" else NoNumbersError)(
+            f"{blob.name} holds {what} ({dtype.str}), not numbers. Choose a numeric array."
+        )
     return dtype.name
 
 
-def _fields(file: File, record: np.dtype[Any], offset: int, shape: Shape, ordered: Any) -> Iterator[Entry | Skipped]:
-    """One tensor for each numeric field of a record array."""
-    records = Raw(file.blob, offset, (math.prod(shape), record.itemsize), "uint8")
-    for name in record.names or ():
-        base = record[name].base
-        if base.kind not in "biufc" or record.hasobject:
-            yield file.without(name, "is a field that holds no plain numbers. Save it as an array of its own.")
-            continue
-
-        def column(rows: Array, name: str = name, dtype: str = base.name) -> Array:
-            return np.ascontiguousarray(rows.reshape(-1).view(record)[name], dtype)
-
-        yield Entry(name, ordered(Decoded(records, shape + record[name].shape, base.name, column)))
+def holds_a_sparse_matrix(members: Tree) -> bool:
+    keys = {path.removesuffix(".npy") for path in members.paths}
+    return {"format", "shape", "data"} <= keys <= _SPARSE_KEYS
 
 
-FORMAT = Format(as_file=Recogniser(matches, read), array_suffixes=(".npy", ".npz"))
+def read_sparse_matrix(file: File, members: Tree) -> Iterator[Entry | Skipped]:
+    """As scipy's save_npz writes one."""
+    parts = {}
+    for path in members.paths:
+        if path != "format.npy":
+            (entry,) = read(File(members, path))
+            assert isinstance(entry, Entry) and isinstance(entry.content, Data)
+            parts[path.removesuffix(".npy")] = entry.content
+    kind = members.contents("format.npy").rpartition(b"\n")[2].replace(b"\0", b"").decode()
+    shape = checked_shape(file.name, parts["shape"].read().tolist())
+    if kind not in ("coo", "csr", "csc"):
+        raise SourceError(f"{file.name} holds a sparse matrix of the kind {kind}. Save its tocsr().")
+    if "coords" in parts:
+        dense = densified(shape, parts["data"], lambda: tuple(parts["coords"].read()))
+    else:
+        indices = [parts[key] for key in (("row", "col") if kind == "coo" else ("indptr", "indices"))]
+        dense = sparse_matrix(kind, shape if len(shape) > 1 else (1, *shape), parts["data"], indices)
+    yield Entry("", Reshaped(dense, shape), note="Stored sparse.")
+
+
+FORMAT = Format(
+    as_file=Recogniser(matches, read),
+    as_zip=ZipRecogniser(holds_a_sparse_matrix, read_sparse_matrix),
+    array_suffixes=(".npy", ".npz"),
+)

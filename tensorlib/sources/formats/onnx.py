@@ -1,35 +1,48 @@
 """ONNX initializers and constants. The library would parse the whole file into memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorlib.core.data import Array, Data, numpy_dtype
 from tensorlib.core.entry import Entry, Skipped
-from tensorlib.core.errors import SourceError
+from tensorlib.core.errors import NoNumbersError, SourceError
 from tensorlib.core.meaning import Layout, Role
 from tensorlib.semantics.names import layer_of
 from tensorlib.sources.formats.record import Format, Recogniser
 from tensorlib.sources.io import limits
-from tensorlib.sources.io.arrays import Raw, Rebuilt, checked_shape, item_size, nibbles
+from tensorlib.sources.io.arrays import Held, Raw, Rebuilt, checked_shape, densified, item_size, nibbles
 from tensorlib.sources.io.blobs import blaming
 from tensorlib.sources.io.protobuf import Message
 from tensorlib.sources.io.trees import File
+from tensorlib.sources.quantised import nodes
+from tensorlib.sources.quantised.nodes import Node
 
 _DTYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool", 10: "float16",
     11: "float64", 12: "uint32", 13: "uint64", 14: "complex64", 15: "complex128", 16: "bfloat16",
     17: "float8_e4m3fn", 18: "float8_e4m3fnuz", 19: "float8_e5m2", 20: "float8_e5m2fnuz", 24: "float8_e8m0fnu",
 }  # fmt: skip
+_TEXT = 8
 _FOUR_BITS = {21: "uint4", 22: "int4", 23: "float4_e2m1fn"}
 _INPUT_ROLES = {
     **dict.fromkeys(["Conv", "ConvTranspose", "Gemm", "LayerNormalization"], (None, Role.WEIGHT, Role.BIAS)),
-    "MatMul": (None, Role.WEIGHT),
+    **dict.fromkeys(["MatMul", "MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul"], (None, Role.WEIGHT)),
+    **dict.fromkeys(["QLinearConv", "QLinearMatMul", "QGemm"], (None, None, None, Role.WEIGHT)),
     "BatchNormalization": (None, Role.WEIGHT, Role.BIAS, Role.BUFFER, Role.BUFFER),
 }
-_LAYOUTS = {"Conv": Layout.OUT_IN, "ConvTranspose": Layout.IN_OUT, "MatMul": Layout.LAST_IN_OUT, "Gemm": Layout.IN_OUT}
+_LAYOUTS = {
+    **dict.fromkeys(["Conv", "ConvInteger", "QLinearConv"], Layout.OUT_IN),
+    **dict.fromkeys(["ConvTranspose", "Gemm", "QGemm"], Layout.IN_OUT),
+    **dict.fromkeys(["MatMul", "MatMulInteger", "QLinearMatMul", "DynamicQuantizeMatMul"], Layout.LAST_IN_OUT),
+}
+_LEAST_LISTED = 8  # An operator's shorter list of floats is taken for settings.
+
+
+_Constant = tuple[str, Callable[[], Data]]
 
 
 class _Use(NamedTuple):
@@ -50,43 +63,103 @@ def matches(path: str, head: bytes) -> bool:
 
 def read(file: File) -> Iterator[Entry | Skipped]:
     with file.blob.window() as window:
-        yield from _graph(file, Message(window, 0, file.blob.size).message(7), 0)
+        model = Message(window, 0, file.blob.size)
+        yield from _graph(file, model.message(7), 0)
+        for training in model.messages(20):
+            yield from (item for field in (1, 2) for item in _graph(file, training.message(field), 0))
+        for function in model.messages(25):
+            defaults = [found for one in function.messages(11) for found in _in_attribute(file, one.text(1), one)]
+            for item in _body(file, defaults, function.messages(7), 0):
+                if isinstance(item, Entry):
+                    item.name = f"{function.text(1)}/{item.name}"
+                yield item
 
 
 def _graph(file: File, graph: Message, depth: int) -> Iterator[Entry | Skipped]:
+    dense = [(tensor.text(8), partial(_data, file, tensor)) for tensor in graph.messages(5)]
+    sparse = [(tensor.message(1).text(8), partial(_sparse, file, tensor)) for tensor in graph.messages(15)]
+    return _body(file, [*dense, *sparse], graph.messages(1), depth)
+
+
+def _body(file: File, constants: list[_Constant], steps: list[Message], depth: int) -> Iterator[Entry | Skipped]:
     limits.check(file.name, "nesting", depth, limits.NESTING)
-    tensors = [(tensor.text(8), tensor) for tensor in graph.messages(5)]
-    uses: dict[str, _Use] = {}
-    subgraphs = []
-    for position, node in enumerate(graph.messages(1)):
-        operation, attributes = node.text(4), {attribute.text(1): attribute for attribute in node.messages(5)}
-        transposed = "transB" in attributes and attributes["transB"].number(3)
-        layout = Layout.OUT_IN if transposed else _LAYOUTS.get(operation)
-        inputs = node.texts(1)
-        for name, role in zip(inputs, _INPUT_ROLES.get(operation, ()), strict=False):
-            if role:
-                # An exporter may number a node's parameters, so the node's weight names the layer of them all.
-                uses[name] = _Use(role, layout, operation, layer_of(inputs[1]), position)
-        if operation == "Constant" and "value" in attributes:
-            tensors.append((node.text(2), attributes["value"].message(5)))
-        subgraphs += [inner for attribute in attributes.values() for inner in attribute.messages(6)]
-    for name, tensor in tensors:
+    subgraphs, computation = [], []
+    for step in steps:
+        attributes = {attribute.text(1): attribute for attribute in step.messages(5)}
+        node = Node(step.text(4), step.texts(1), step.texts(2), {key: one.number(3) for key, one in attributes.items()})
+        computation.append(node)
+        for key, attribute in attributes.items():
+            is_constant = node.operation == "Constant"
+            name = step.text(2) if is_constant else f"{step.text(3) or step.text(2)}@{key}"
+            constants += _in_attribute(file, name, attribute, is_constant)
+            subgraphs += [*attribute.messages(6), *attribute.messages(11)]
+    uses = _uses(computation)
+    items: list[Entry | Skipped] = []
+    for name, data in constants:
         role, layout, operation, layer, place = uses.get(name, _Use())
         try:
             with blaming(file.name):
-                data = _data(file, tensor)
-                yield Entry(name or "unnamed", data, role, layout, module=operation, layer=layer, position=place)
+                items.append(
+                    Entry(name or "unnamed", data(), role, layout, module=operation, layer=layer, position=place)
+                )
         except SourceError as error:
-            yield file.without(name, error)
+            items.append(file.without(name, error))
+    by_name = {item.name: item for item in items if isinstance(item, Entry)}
+    for node in computation:
+        nodes.mark(node, by_name)
+    yield from items
     for subgraph in subgraphs:
         yield from _graph(file, subgraph, depth + 1)
+
+
+def _uses(computation: list[Node]) -> dict[str, _Use]:
+    uses: dict[str, _Use] = {}
+    stored = {node.outputs[0]: node.inputs[0] for node in computation if node.operation == "DequantizeLinear"}
+    for position, node in enumerate(computation):
+        layout = Layout.OUT_IN if node.numbers.get("transB") else _LAYOUTS.get(node.operation)
+        roles = _INPUT_ROLES.get(node.operation, ())
+        given = [(stored.get(name, name), role) for name, role in zip(node.inputs, roles, strict=False) if role]
+        for name, role in given:
+            # An exporter may number a node's parameters, so the node's weight names the layer of them all.
+            uses[name] = _Use(role, layout, node.operation, layer_of(given[0][0].removesuffix("_quantized")), position)
+    return uses
+
+
+def _in_attribute(file: File, name: str, attribute: Message, is_constant: bool = False) -> list[_Constant]:
+    """Of an operator's settings, only those that are many numbers or hold NaN."""
+    found: list[_Constant] = [
+        *((name, partial(_sparse, file, one)) for field in (22, 23) for one in attribute.messages(field)),
+        *((name, partial(_data, file, one)) for one in attribute.messages(10)),
+    ]
+    if 5 in attribute and (is_constant or attribute.text(1) != "value"):  # That one only fills a ConstantOfShape.
+        found.append((name, partial(_data, file, attribute.message(5))))
+    lists: dict[int, Callable[[], Array]] = {
+        2: lambda: np.array(attribute.real(2), np.float32),
+        7: lambda: attribute.reals(7, "float32"),
+    }
+    if is_constant:
+        lists |= {3: lambda: np.array(attribute.number(3)), 8: lambda: attribute.numbers(8)}
+    for values in (read() for field, read in lists.items() if field in attribute):
+        if is_constant or values.size >= _LEAST_LISTED or (values.ndim and np.isnan(values).any()):
+            found.append((name, partial(Held, values, (file.blob,))))
+    return found
+
+
+def _sparse(file: File, tensor: Message) -> Data:
+    values, indices = _data(file, tensor.message(1)), _data(file, tensor.message(2))
+    shape = checked_shape(file.name, tensor.numbers(3).tolist())
+    if len(indices.shape) == 1:
+        return densified(shape, values, lambda: np.unravel_index(indices.read(), shape))
+    return densified(shape, values, lambda: tuple(indices.read().T))
 
 
 def _data(file: File, tensor: Message) -> Data:
     code, shape = tensor.number(2), checked_shape(file.name, tensor.numbers(1).tolist())
     dtype = _DTYPES.get(code) or _FOUR_BITS.get(code)
+    if code == _TEXT:
+        raise NoNumbersError(f"{file.name} holds a tensor of text, which is left out.")
     if dtype is None:
-        raise SourceError(f"{file.name} holds text or a tensor of the unknown type {code}, which is left out.")
+        raise SourceError(f"{file.name} holds a tensor of the unknown type {code}. Save it as float32.")
     size = -(-math.prod(shape) // 2) if code in _FOUR_BITS else math.prod(shape) * item_size(dtype)
     blob, (offset, length) = file.blob, tensor.span(9)
     if tensor.number(14) == 1:
@@ -96,11 +169,17 @@ def _data(file: File, tensor: Message) -> Data:
             int(where.get("offset", 0)),
             int(where.get("length", size)),
         )
-    elif 9 not in tensor and size and code not in _FOUR_BITS:
+    elif 9 not in tensor and size and code in _FOUR_BITS:  # Each number of the list holds a pair.
+        return nibbles(Rebuilt((size,), "uint8", (blob,), lambda: _listed_values(file, tensor, "uint8")), shape, dtype)
+    elif 9 not in tensor and size:
         return Rebuilt(shape, dtype, (blob,), lambda: _listed_values(file, tensor, dtype))
     if length != size:
         raise ValueError("a tensor's bytes don't fit its shape")
-    data = nibbles(blob, offset, shape, dtype) if code in _FOUR_BITS else Raw(blob, offset, shape, dtype)
+    data = (
+        nibbles(Raw(blob, offset, (size,), "uint8"), shape, dtype)
+        if code in _FOUR_BITS
+        else Raw(blob, offset, shape, dtype)
+    )
     data.files = tuple(dict.fromkeys([blob, file.blob]))
     return data
 
@@ -117,4 +196,6 @@ def _listed_values(file: File, listed: Message, dtype: str) -> Array:
     return np.asarray(numbers.astype(f"u{item_size(dtype)}").view(numpy_dtype(dtype)))
 
 
-FORMAT = Format(as_file=Recogniser(matches, read), model_suffixes=(".onnx",), companion_patterns=(r"\.onnx[._]data",))
+FORMAT = Format(
+    as_file=Recogniser(matches, read), model_suffixes=(".onnx",), companions=((r"\.onnx[._]data$", ".onnx"),)
+)

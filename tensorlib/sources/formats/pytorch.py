@@ -1,57 +1,56 @@
-"""PyTorch checkpoints, zipped or legacy, and plain pickles of arrays. torch is not imported."""
+"""PyTorch checkpoints, zipped or legacy; TorchScript; and plain pickles, joblib's too."""
 
 import posixpath
-import struct
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from tensorlib.core.data import Array, Data, numpy_dtype
 from tensorlib.core.entry import Entry, Skipped
 from tensorlib.core.errors import SourceError
-from tensorlib.core.meaning import Layout
-from tensorlib.sources.formats.record import Format, Recogniser, ZipRecogniser
-from tensorlib.sources.io import pickles
-from tensorlib.sources.io.arrays import Rebuilt, checked_shape, item_size, strided
-from tensorlib.sources.io.blobs import Blob, Part
+from tensorlib.core.meaning import Layout, Role
+from tensorlib.semantics.optimizer_state import NUMBERED_STATE, labelled
+from tensorlib.sources.formats.record import Format, Items, Recogniser, ZipRecogniser
+from tensorlib.sources.io import limits, pickled_arrays, pickles
+from tensorlib.sources.io.blobs import blaming
 from tensorlib.sources.io.pickles import Stub, sequence
+from tensorlib.sources.io.torch_tensors import LEGACY_MAGIC, Tensors, load_legacy, stubs_in
 from tensorlib.sources.io.trees import File, Tree
 
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_STORAGES = {
-    "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Long": "int64",
-    "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Bool": "bool", "Untyped": "uint8",
-    "ComplexFloat": "complex64", "ComplexDouble": "complex128", "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32",
-}  # fmt: skip
-_DTYPES = {*_STORAGES.values(), "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"}
-_DTYPES |= {"float8_e5m2fnuz", "float8_e8m0fnu"}
+_PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib")
 
 
 def matches(path: str, head: bytes) -> bool:
-    return head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5")
+    # Protocols 0 and 1 have no mark of their own.
+    is_old = path.lower().endswith((*_PICKLE_SUFFIXES, ".p")) and head[:1] in b"(c]}"
+    return is_old or (head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5"))
 
 
-def read(file: File) -> Iterator[Entry | Skipped]:
+def read(file: File) -> Items:
     blob = file.blob
+    dumps: list[list[Entry | Skipped]] = []
     with blob.stream() as stream:
-        root, operations = pickles.load(blob, stream)
-        if not (isinstance(root, int) and root == _LEGACY_MAGIC):
-            return pickles.entries(file, root, operations)
-        _, (system, _), (root, operations), (keys, _) = (pickles.load(blob, stream) for _ in range(4))
-        start = stream.tell()
-    # A storage's place depends on the widths of all before it, which only the tensors tell.
-    widths: dict[str, int] = {}
-    for stub in _stubs(root):
-        if stub.name == "persistent" and stub.args[0] == "storage":
-            widths[str(stub.args[2])] = item_size(_storage_dtype(blob.name, stub))
-    places = _legacy_places(blob, start, [str(key) for key in sequence(keys)], widths)
-
-    def storage(key: str) -> Blob:
-        return Part(blob, blob.name, *places.get(key, (blob.size, 8)))
-
-    return _entries(file, root, operations, _Tensors(file.name, storage, system.get("little_endian") is False))
+        while stream.tell() < blob.size:
+            start = stream.tell()
+            try:
+                with blaming(file.name):
+                    root, operations = pickles.load(blob, stream)
+                    tensors = Tensors(blob)
+                    if isinstance(root, int) and root == LEGACY_MAGIC:
+                        root, operations, tensors = load_legacy(blob, stream)
+                    dumps.append(entries(file, root, operations, tensors))
+            except SourceError as error:
+                if not dumps:
+                    raise
+                dumps.append([file.without(f"from byte {start:,}", error)])
+                break
+            limits.check(file.name, "tensors in a file", len(dumps), limits.TENSORS_PER_FILE)
+    # The first keeps the names that it would have alone.
+    for index, items in enumerate(dumps):
+        for item in items:
+            if isinstance(item, Entry) and index:
+                item.name, item.is_incidental = f"{index}/{item.name}".rstrip("/"), True
+                item.note = f"From one of {len(dumps):,} pickles that were appended to one file. {item.note}".strip()
+            yield item
 
 
 def holds(members: Tree) -> bool:
@@ -60,159 +59,71 @@ def holds(members: Tree) -> bool:
     )
 
 
-def read_archive(file: File, members: Tree) -> Iterator[Entry | Skipped]:
-    folder = posixpath.dirname(next(filter(_is_root_pickle, members.paths)))
-    described = members.blob(f"{folder}/data.pkl")
-    with described.stream() as stream:
-        root, operations = pickles.load(described, stream)
-    big_endian = f"{folder}/byteorder" in members.paths and members.contents(f"{folder}/byteorder") == b"big"
-    tensors = _Tensors(file.name, lambda key: members.blob(f"{folder}/data/{key}"), big_endian)
-    return _entries(file, root, operations, tensors)
+def read_archive(file: File, members: Tree) -> Items:
+    folder = _folder(members)
+    yield from entries(file, *described(file, members, "data"))
+    if f"{folder}/constants.pkl" in members.paths:
+        for item in entries(file, *described(file, members, "constants")):
+            if isinstance(item, Entry):
+                item.name, item.is_incidental = f"CONSTANTS.c{item.name}", True  # As the model's code calls them.
+            yield item
+    for path in members.paths:
+        if path.startswith(f"{folder}/extra/") and members.blob(path).size:
+            yield members.counted_apart(path, "was saved along with the model, and isn't read")
+
+
+def described(file: File, members: Tree, part: str) -> tuple[Any, int, Tensors]:
+    """One of an archive's pickles, its operations, and the storages that it refers to."""
+    folder = _folder(members)
+    pickled = members.blob(f"{folder}/{part}.pkl")
+    with pickled.stream() as stream:
+        root, operations = pickles.load(pickled, stream)
+    # The two words differ in length, which spares a read.
+    big_endian = f"{folder}/byteorder" in members.paths and members.blob(f"{folder}/byteorder").size == len("big")
+    return root, operations, Tensors(file.blob, lambda key: members.blob(f"{folder}/{part}/{key}"), big_endian)
+
+
+def _folder(members: Tree) -> str:
+    return posixpath.dirname(next(filter(_is_root_pickle, members.paths)))
 
 
 def _is_root_pickle(path: str) -> bool:
     return path.endswith("/data.pkl") and path.count("/") == 1
 
 
-def _entries(file: File, root: Any, operations: int, tensors: "_Tensors") -> Iterator[Entry | Skipped]:
-    for item in pickles.entries(file, root, operations, tensors.entry):
-        if isinstance(item, Entry) and item.module.startswith(("Conv", "Linear")) and item.module != "Conv1D":
-            item.layout = Layout.IN_OUT if "Transpose" in item.module else Layout.OUT_IN
-        yield item
+def entries(file: File, root: Any, operations: int, tensors: Tensors) -> list[Entry | Skipped]:
+    items = pickled_arrays.entries(file, root, operations, tensors.entry)
+    found = [item for item in items if isinstance(item, Entry)]
+    for entry in found:
+        if entry.module.startswith(("Conv", "Linear")) and entry.module != "Conv1D":
+            entry.layout = Layout.IN_OUT if "Transpose" in entry.module else Layout.OUT_IN
+    if states := [(entry, place) for entry in found if (place := NUMBERED_STATE.fullmatch(entry.name))]:
+        _describe_optimizer(root, states)
+    return items
 
 
-def _stubs(root: Any) -> Iterator[Stub]:
-    pending, seen = [root], set()
-    while pending:
-        value = pending.pop()
-        if not isinstance(value, Stub | tuple) or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, Stub):
-            yield value
-            pending += [value.args, value.state, *value.items, *value.pairs]
-        else:
-            pending += value
+def _describe_optimizer(root: Any, states: list[tuple[Entry, re.Match[str]]]) -> None:
+    """Its state goes by the numbers of parameters, which its groups list, with their names if it was given any."""
+    optimizers = [stub for stub in stubs_in(root) if stub.get("state") and isinstance(stub.get("param_groups"), Stub)]
+    parameters = dict(_parameters(optimizers[0])) if len(optimizers) == 1 else {}
+    for entry, place in states if optimizers else ():
+        entry.role = Role.BOOKKEEPING if place[3] == "/step" else Role.OPTIMIZER
+        entry.optimizer_group, name = parameters.get(int(place[2]), (None, None))
+        if name:
+            entry.label = labelled(entry.name, name)
 
 
-def _legacy_places(blob: Blob, offset: int, keys: list[str], widths: dict[str, int]) -> dict[str, tuple[int, int]]:
-    places = {}
-    with blob.window() as window:
-        for key in keys:
-            if offset + 8 > blob.size:
-                break
-            (count,) = struct.unpack("<Q", window.read(offset, 8))
-            places[key] = offset + 8, count * widths[key]
-            offset += 8 + count * widths[key]
-    return places
-
-
-def _storage_dtype(file: str, storage: Stub) -> str:
-    kind = storage.args[1].short_name.removesuffix("Storage")
-    return _known(file, _STORAGES.get(kind, kind))
-
-
-def _known(file: str, dtype: str) -> str:
-    if dtype not in _DTYPES:
-        raise SourceError(f"{file} holds a tensor of the unknown type {dtype}. Save it as float32.")
-    return dtype
-
-
-@dataclass
-class _Tensors:
-    """Does by description what torch's rebuilding functions do."""
-
-    file: str
-    storage: Callable[[str], Blob]
-    big_endian: bool
-    _rebuilders: dict[str, Callable[[Stub], Data]] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self._rebuilders = {
-            **dict.fromkeys(["_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"], self._dense),
-            **dict.fromkeys(["_rebuild_parameter", "_rebuild_parameter_with_state"], lambda s: self._data(s.args[0])),
-            "_rebuild_from_type_v2": lambda stub: self._data(Stub(stub.args[0].name, stub.args[2])),
-            "_rebuild_qtensor": self._quantised,
-            "_rebuild_sparse_tensor": self._sparse,
-        }
-
-    def entry(self, stub: Stub) -> Entry | None:
-        if not (stub.name.startswith("torch.") and stub.short_name.startswith("_rebuild")):
-            return None
-        notes = {"_rebuild_qtensor": "Stored quantised.", "_rebuild_sparse_tensor": "Stored sparse."}
-        return Entry("", self._data(stub), note=notes.get(stub.short_name, ""))
-
-    def _data(self, stub: Stub) -> Data:
-        if stub.short_name in self._rebuilders:
-            return self._rebuilders[stub.short_name](stub)
-        if "meta_tensor" in stub.name:
-            raise SourceError(f"{self.file} holds tensors of the meta device: shapes without values. Save real ones.")
-        raise SourceError(f"{self.file} holds a kind of tensor that isn't read ({stub.short_name}). Save a plain one.")
-
-    def _view(self, args: Any, dtype: str = "") -> Data:
-        storage, offset, shape, strides = args[:4]
-        dtype = dtype or _storage_dtype(self.file, storage)
-        if len(storage.args) > 5 and storage.args[5]:  # Early releases had views of storages.
-            offset += storage.args[5][1]
-        shape, strides = (checked_shape(self.file, sequence(sizes)) for sizes in (shape, strides))
-        (offset,) = checked_shape(self.file, [offset])
-        blob = self.storage(str(storage.args[2]))
-        return strided(blob, offset * item_size(dtype), shape, strides, dtype, self.big_endian)
-
-    def _dense(self, stub: Stub) -> Data:
-        typed = stub.short_name.endswith("v3")
-        data = self._view(stub.args, _known(self.file, stub.args[6].short_name) if typed else "")
-        flags = stub.args[-1] if len(stub.args) > 6 + typed and isinstance(stub.args[-1], Stub) else Stub("dict")
-        if not (flags.get("neg") or flags.get("conj")):
-            return data
-
-        def build() -> Array:
-            values = np.conj(data.read()) if flags.get("conj") else data.read()
-            return np.asarray(-values if flags.get("neg") else values)
-
-        return Rebuilt(data.shape, data.dtype, data.files, build)
-
-    def _quantised(self, stub: Stub) -> Data:
-        stored = self._view(stub.args)
-        _, scale, zero, *axis = stub.args[4]
-
-        def along_axis(value: Any) -> Array:
-            if not axis:
-                return np.asarray(value)
-            values = np.asarray(value.items) if value.name == "list" else self._data(value).read()
-            return values.reshape([-1 if at == axis[0] else 1 for at in range(len(stored.shape))])
-
-        def build() -> Array:
-            return np.asarray((stored.read().astype(np.float32) - along_axis(zero)) * along_axis(scale))
-
-        return Rebuilt(stored.shape, "float32", stored.files, build)
-
-    def _sparse(self, stub: Stub) -> Data:
-        layout, parts = stub.args
-        kind = str(layout.args[0] if layout.args else layout.name).rpartition("_")[2]
-        if kind not in ("coo", "csr", "csc"):
-            raise SourceError(f"{self.file} holds a sparse tensor in blocks ({kind}). Save its dense form.")
-        *indices, values = (self._data(part) for part in parts[: 2 if kind == "coo" else 3])
-        shape = checked_shape(self.file, sequence(parts[len(indices) + 1]))
-        if kind != "coo" and len(indices[0].shape) != 1:
-            raise SourceError(f"{self.file} holds a batch of sparse matrices. Save its dense form.")
-
-        def build() -> Array:
-            where = tuple(indices[0].read())
-            if kind != "coo":
-                starts = indices[0].read()
-                major = np.searchsorted(starts, np.arange(values.shape[0]), side="right") - 1
-                where = (major, indices[1].read())[:: 1 if kind == "csr" else -1]
-            dense = np.zeros(shape, numpy_dtype(values.dtype))
-            np.add.at(dense, where, values.read())
-            return dense
-
-        return Rebuilt(shape, values.dtype, values.files, build)
+def _parameters(optimizer: Stub) -> Iterator[tuple[int, tuple[int, str | None]]]:
+    for at, group in enumerate(optimizer.get("param_groups").items):
+        if isinstance(group, Stub) and isinstance(numbers := group.get("params"), Stub):
+            names = sequence(group.get("param_names") or ())
+            for place, number in enumerate(sequence(numbers)):
+                yield number, (at, str(names[place]) if place < len(names) else None)
 
 
 FORMAT = Format(
     as_file=Recogniser(matches, read),
     as_zip=ZipRecogniser(holds, read_archive),
     model_suffixes=(".pt", ".pth", ".ckpt"),
-    other_suffixes=(".pth.tar", ".bin"),
+    other_suffixes=(".pth.tar", ".bin", *_PICKLE_SUFFIXES),
 )

@@ -13,7 +13,7 @@ Items = Iterator[Entry | Skipped]
 
 @dataclass(frozen=True)
 class Recogniser:
-    """Tells a file by its path and first 64 bytes, and lists it."""
+    """Tells a file by its path and first 512 bytes, and lists it."""
 
     matches: Callable[[str, bytes], bool]
     read: Callable[[File], Items]
@@ -33,6 +33,7 @@ class FolderRecogniser:
 
     root: re.Pattern[str]
     read: Callable[[Tree, str, list[str]], Contents | None]
+    own: re.Pattern[str]  # The paths within the folder that belong to the format.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,8 @@ class Format:
     as_file: Recogniser | None = None
     as_zip: ZipRecogniser | None = None
     as_folder: FolderRecogniser | None = None
+    # This is tried on a file that no recogniser knows, and gives None unless the file is of this format.
+    fallback: Callable[[File], Items | None] | None = None
     # Such a file holds a model, so a folder with one in it is a run of its own.
     model_suffixes: tuple[str, ...] = ()
     other_suffixes: tuple[str, ...] = ()
@@ -49,7 +52,7 @@ class Format:
     array_suffixes: tuple[str, ...] = ()
     # These are found in the path of a file that holds steps of its own, whatever its path says.
     log_markers: tuple[str, ...] = ()
-    # These end the paths of files that are read through another file, and never by themselves.
-    companion_patterns: tuple[str, ...] = ()
+    # Files that are read through another: a pattern in such a path, and what to put there to name the other.
+    companions: tuple[tuple[str, str], ...] = ()
     # These end the paths of files that belong to the format but hold no tensors.
     clutter_patterns: tuple[str, ...] = ()

@@ -8,7 +8,7 @@ from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from tensorlib.core.data import Data, Saved
-from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.entry import Entry, Omission, Skipped
 from tensorlib.core.errors import DamagedError, SourceError
 from tensorlib.core.log import Log, Logged
 from tensorlib.core.meaning import AxisKind, Layout, Role, Subrole
@@ -17,7 +17,6 @@ from tensorlib.core.tensor import Frame
 from tensorlib.core.text import listing
 from tensorlib.sources.formats import safetensors
 from tensorlib.sources.formats.record import FolderRecogniser, Format
-from tensorlib.sources.io import limits
 from tensorlib.sources.io.arrays import checked_shape
 from tensorlib.sources.io.blobs import blaming
 from tensorlib.sources.io.trees import File, Tree
@@ -28,6 +27,7 @@ MANIFEST = "recording.json"
 _ROOT = re.compile(rf"(.*/|){re.escape(MANIFEST)}")
 STEP_FILE = re.compile(rf"({'|'.join(MODES)})/step_([0-9]+)\.([^/]+)\.safetensors")
 LOG_FILE = re.compile(r"log/([^/]+)\.jsonl")
+_OWN = re.compile("|".join([re.escape(MANIFEST), STEP_FILE.pattern, LOG_FILE.pattern]))
 _NOTE = re.compile(rb'^\{"note":.*\n', re.MULTILINE)
 METADATA_KEY = "tensorloupe"
 FIXED_SAMPLES = "samples/"
@@ -80,7 +80,7 @@ def read_folder(tree: Tree, root: str, paths: list[str]) -> Contents | None:
 def _add_log(contents: Contents, file: File, worker: str) -> None:
     """The bytes are read at once, since the file grows. Only the notes are parsed until more is needed."""
     try:
-        content = file.tree.growing_contents(file.path, limits.IN_MEMORY_BYTES)
+        content = file.tree.growing_contents(file.path)
     except SourceError as error:
         contents.frames.append(Frame(partial(list, [file.tree.skipped(file.path, error)])))
         return
@@ -91,7 +91,7 @@ def _add_log(contents: Contents, file: File, worker: str) -> None:
             yield Skipped(
                 file.name,
                 f"{file.name} is damaged at line {listing(lines, 3)}, which is left out. Copy it again.",
-                is_damaged=True,
+                kind=Omission.DAMAGED,
             )
 
     contents.logs.append(Log(worker, lambda: parse()[0]))
@@ -215,4 +215,4 @@ def _saved(file: File, summary: dict[str, Any]) -> Saved:
     )
 
 
-FORMAT = Format(as_folder=FolderRecogniser(_ROOT, read_folder))
+FORMAT = Format(as_folder=FolderRecogniser(_ROOT, read_folder, _OWN))

@@ -1,5 +1,6 @@
 """safetensors. The header is parsed here, since the library's NumPy mode can't give float8 or positioned reads."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -31,6 +32,7 @@ class _Listed(NamedTuple):
     shape: Shape = ()
     dtype: str = ""
     fault: str = ""
+    size: int = 0
 
 
 def matches(path: str, head: bytes) -> bool:
@@ -48,18 +50,25 @@ def read_with_metadata(file: File) -> tuple[Iterator[Entry | Skipped], Mapping[s
         header = window.read(8, length)
     listed, metadata = (_parsed if length < 2**22 else _parsed.__wrapped__)(header)
     limits.check(file.name, "tensors in a file", len(listed), limits.TENSORS_PER_FILE)
-    return _entries(file, listed), metadata
+    return itertools.chain(_entries(file, listed), _undescribed(file, listed, 8 + length)), metadata
+
+
+def _undescribed(file: File, listed: list[_Listed], start: int) -> Iterator[Skipped]:
+    """The format allows no bytes between or after the tensors."""
+    spare = file.blob.size - start - sum(one.size for one in listed)
+    if spare > 0 and not any(one.fault for one in listed):
+        yield file.without("a part", f"of {spare:,} bytes belongs to no tensor of its header. Save the file again.")
 
 
 def _entries(file: File, listed: list[_Listed]) -> Iterator[Entry | Skipped]:
     blob = file.blob
-    for name, offset, shape, dtype, fault in listed:
+    for name, offset, shape, dtype, fault, _ in listed:
         try:
             if fault:
                 yield file.without(name, fault)
             elif dtype == _FOUR_BITS:
-                note = "Packed 4-bit floats, low half first. Any scale tensor is not applied."
-                yield Entry(name, nibbles(blob, offset, shape, dtype), note=note)
+                packed = Raw(blob, offset, (-(-math.prod(shape) // 2),), "uint8")
+                yield Entry(name, nibbles(packed, shape, dtype), note="Packed 4-bit floats, low half first.")
             else:
                 yield Entry(name, Raw(blob, offset, shape, dtype))
         except SourceError as error:
@@ -82,7 +91,7 @@ def _parsed(header: bytes) -> tuple[list[_Listed], Mapping[str, str]]:
             size = -(-count // 2) if dtype == _FOUR_BITS else count * item_size(dtype)
             if type(start) is not int or start < 0 or stop - start != size:
                 raise ValueError
-            listed.append(_Listed(name, 8 + len(header) + start, shape, dtype))
+            listed.append(_Listed(name, 8 + len(header) + start, shape, dtype, size=size))
         except (SourceError, KeyError, TypeError, ValueError):
             listed.append(_Listed(name, fault="has a shape and offsets that don't fit. Copy or save the file again."))
     return listed, metadata

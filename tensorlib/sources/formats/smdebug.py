@@ -25,6 +25,8 @@ from tensorlib.sources.io.trees import File, Tree
 
 _ROOT = re.compile(r"(.*/|)(?:events/[0-9]{12}/[0-9]{12}_[^/]+\.tfevents|index/[0-9]{9}/[0-9]{12}_[^/]+\.json)")
 _FILE = re.compile(r"(events|index)/[0-9]+/([0-9]+)_([^/]+)\.(?:tfevents|json)")
+# Its TensorBoard files only repeat the tensors as histograms.
+_OWN = re.compile(rf"{_FILE.pattern}|(collections|tensorboard)/.*|training_job_end\.ts|claim\.smd")
 _REDUCTION = re.compile(r"smdebug/reductions/([^/]+)/(.+)", re.DOTALL)
 _ARGUMENT = re.compile(r"(.*)_(input|output)_([0-9]+)")
 _LAYER_INPUT = re.compile(r"_input_[0-9]+$|/inputs")
@@ -220,4 +222,4 @@ def _role(name: str, model: str) -> Role:
     return Role.ACTIVATION
 
 
-FORMAT = Format(as_folder=FolderRecogniser(_ROOT, read_folder))
+FORMAT = Format(as_folder=FolderRecogniser(_ROOT, read_folder, _OWN))

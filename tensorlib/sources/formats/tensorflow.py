@@ -5,9 +5,7 @@ import re
 import struct
 from collections.abc import Iterator
 
-import numpy as np
-
-from tensorlib.core.data import Array, Data, Shape, numpy_dtype
+from tensorlib.core.data import Data, Shape
 from tensorlib.core.entry import Entry, Skipped
 from tensorlib.core.errors import DamagedError, SourceError
 from tensorlib.core.meaning import Role
@@ -16,7 +14,7 @@ from tensorlib.semantics import roles
 from tensorlib.semantics.keras import keras_layout, refine_keras_layouts
 from tensorlib.sources.formats.record import Format, Recogniser
 from tensorlib.sources.io import limits
-from tensorlib.sources.io.arrays import Raw, Rebuilt, checked_shape, item_size
+from tensorlib.sources.io.arrays import Raw, Tiled, checked_shape, item_size
 from tensorlib.sources.io.blobs import Blob, blaming
 from tensorlib.sources.io.protobuf import Message, varint
 from tensorlib.sources.io.trees import File
@@ -51,6 +49,8 @@ def read(file: File) -> Iterator[Entry | Skipped]:
             with blaming(file.name):
                 if (data := bundle.data(key.encode())) is not None:
                     entries.append(_described(key, data, own_names.get(key, "")))
+                elif key.encode() != _GRAPH_KEY:
+                    yield file.tree.counted_apart(f"{file.path}/{key}", "holds text")
         except SourceError as error:
             yield file.without(key, error)
     refine_keras_layouts(entries)
@@ -109,18 +109,8 @@ class _Bundle:
             extents = [(axis.number(1), axis.number(2) if 2 in axis else -1) for axis in described.messages(1)]
             numbers = b"".join(_ordered(number) for extent in extents for number in extent)
             part = self.data(b"\0" + key + b"\0\1\1" + bytes([len(extents)]) + numbers)
-            where = tuple(slice(start, None if length < 0 else start + length) for start, length in extents)
-            parts += [(where, part)] if part else []
-        if sum(part.size for _, part in parts) != np.prod(shape):
-            raise ValueError("a tensor's slices don't cover it")
-
-        def build() -> Array:
-            whole = np.zeros(shape, numpy_dtype(dtype))
-            for where, part in parts:
-                whole[where] = part.read()
-            return whole
-
-        return Rebuilt(shape, dtype, tuple(file for _, part in parts for file in part.files), build)
+            parts += [(tuple(start for start, _ in extents), part)] if part else []
+        return Tiled(shape, dtype, parts)
 
     def _record(self, key: bytes) -> Message:
         return Message.of(self._index.name, self.table[key])
@@ -171,6 +161,6 @@ def _block(file: str, content: bytes, handle: bytes) -> Iterator[tuple[bytes, by
 FORMAT = Format(
     as_file=Recogniser(matches, read),
     model_suffixes=(".index",),
-    companion_patterns=(DATA_SHARD.pattern,),
-    clutter_patterns=(r"\.pb", r"\.meta", "(^|/)checkpoint"),
+    companions=((DATA_SHARD.pattern, ".index"),),
+    clutter_patterns=(r"(saved_model|keras_metadata|fingerprint)\.pb", r"\.meta", "(^|/)checkpoint"),
 )

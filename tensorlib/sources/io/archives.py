@@ -4,8 +4,8 @@ import struct
 import threading
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 
 from tensorlib.core.errors import CutShortError, DamagedError, SourceError
 from tensorlib.sources.io import limits
@@ -40,11 +40,8 @@ def _member(blob: Blob, info: zipfile.ZipInfo) -> Blob:
     name = f"{blob.name}/{_path(info)}"
     if info.flag_bits & 1:
         raise SourceError(f"{name} is encrypted. Unpack the archive with its password, and open the folder.")
-    # The local header's extra field differs in length from the directory's.
-    magic, name_length, extra_length = struct.unpack("<4s22xHH", blob.read(info.header_offset, 30))
-    if magic != MAGIC[0]:
-        raise DamagedError(f"{name} is damaged: it isn't where the zip directory says. Copy the archive again.")
-    packed = Part(blob, name, info.header_offset + 30 + name_length + extra_length, info.compress_size)
+    # Where a member starts takes a read of its own to find, which is put off where reads are slow.
+    packed = _Member(blob, name, info) if blob.slow else _placed(blob, name, info)
     if info.compress_type == zipfile.ZIP_STORED:
         return packed
     if info.compress_type != zipfile.ZIP_DEFLATED:  # zipfile can't bound the memory that the others take.
@@ -52,6 +49,27 @@ def _member(blob: Blob, info: zipfile.ZipInfo) -> Blob:
     limits.check(name, "decompressed bytes", info.file_size, limits.DECOMPRESSED_BYTES)
     limits.check(name, "what deflate can expand to", info.file_size, 1040 * info.compress_size + 1024)
     return _Deflated(packed, info)
+
+
+def _placed(archive: Blob, name: str, info: zipfile.ZipInfo) -> Part:
+    # The local header's extra field differs in length from the directory's.
+    magic, name_length, extra_length = struct.unpack("<4s22xHH", archive.read(info.header_offset, 30))
+    if magic != MAGIC[0]:
+        raise DamagedError(f"{name} is damaged: it isn't where the zip directory says. Copy the archive again.")
+    return Part(archive, name, info.header_offset + 30 + name_length + extra_length, info.compress_size)
+
+
+class _Member(Blob):
+    slow = True
+
+    def __init__(self, archive: Blob, name: str, info: zipfile.ZipInfo) -> None:
+        archive.need(info.header_offset, info.compress_size)
+        super().__init__(name, info.compress_size, f"{archive.stamp}@{info.header_offset}")
+        self.durable = archive.durable
+        self._placed = cache(partial(_placed, archive, name, info))
+
+    def open(self) -> AbstractContextManager[Fill]:
+        return self._placed().open()
 
 
 class _Deflated(Blob):

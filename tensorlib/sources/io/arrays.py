@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from tensorlib.sources.io import limits
 from tensorlib.sources.io.blobs import Blob, blaming
 
 _ITEM_SIZES = {"bfloat16": 2}
+_WHOLE_VALUES = 2**24
 
 
 def item_size(dtype: str) -> int:
@@ -86,7 +89,129 @@ class Transposed(Data):
         return self._stored, self._axes
 
     def open(self) -> AbstractContextManager[Reader]:
+        if len(self._axes) > 2 and self._axes[0] == 0 and self.size > _WHOLE_VALUES:
+            return self._by_slabs()
         return Held(self._stored.read().transpose(self._axes), self.files).open()
+
+    @contextmanager
+    def _by_slabs(self) -> Iterator[Reader]:
+        """Where the first axis stays first, as in a stack of experts, few of its slabs are held at a time."""
+        count = max(_WHOLE_VALUES * self.shape[0] // self.size, 1)
+        each = count * self.size // self.shape[0]
+        with self._stored.open() as stored:
+
+            @lru_cache(maxsize=2)
+            def slabs(at: int) -> Array:
+                flat = stored(at * each, min((at + 1) * each, self.size))
+                return flat.reshape(-1, *self._stored.shape[1:]).transpose(self._axes)
+
+            yield _joined(range(0, self.size + each, each), lambda at, *ends: flat_slice(slabs(at), *ends), self.dtype)
+
+
+def _joined(starts: Sequence[int], piece: Callable[[int, int, int], Array], dtype: str) -> Reader:
+    """Reads across consecutive pieces. `starts` also has the end of the last."""
+
+    def values(start: int, stop: int) -> Array:
+        found = np.empty(max(stop - start, 0), numpy_dtype(dtype))
+        at, done = bisect_right(starts, start) - 1, start
+        while done < stop:
+            end = min(stop, starts[at + 1])
+            found[done - start : end - start] = piece(at, done - starts[at], end - starts[at])
+            at, done = at + 1, end
+        return found
+
+    return values
+
+
+class Reshaped(Data):
+    """The same values under another shape, which may leave off the last few."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, data: Data, shape: Shape) -> None:
+        super().__init__(shape, data.dtype, data.files)
+        if self.size > data.size:
+            raise ValueError(f"{data.size:,} values don't fill the shape {shape}")
+        self._data = data
+
+    def open(self) -> AbstractContextManager[Reader]:
+        return self._data.open()
+
+
+class Tiled(Data):
+    """Boxes that lie apart and together cover a tensor, each given with the index of its first corner."""
+
+    __slots__ = ("_tiles",)
+
+    def __init__(self, shape: Shape, dtype: str, tiles: Sequence[tuple[Shape, Data]]) -> None:
+        super().__init__(shape, dtype, tuple(dict.fromkeys(file for _, tile in tiles for file in tile.files)))
+        self._tiles = sorted(((corner, tile) for corner, tile in tiles if tile.size), key=lambda pair: pair[0])
+        fits = all(
+            0 <= start <= whole - size
+            for corner, tile in self._tiles
+            for start, size, whole in zip(corner, tile.shape, shape, strict=True)
+        )
+        is_distinct = len({corner for corner, _ in self._tiles}) == len(self._tiles)
+        if not (fits and is_distinct) or sum(tile.size for _, tile in self._tiles) != self.size:
+            raise ValueError("a tensor's pieces don't cover it")
+
+    @contextmanager
+    def open(self) -> Iterator[Reader]:
+        row = math.prod(self.shape[1:])
+        firsts = np.array([corner[0] for corner, _ in self._tiles], np.int64)
+        lasts = firsts + np.array([tile.shape[0] for _, tile in self._tiles], np.int64)
+
+        def values(start: int, stop: int) -> Array:
+            if stop <= start:
+                return np.empty(0, numpy_dtype(self.dtype))
+            first, last = start // row, -(-stop // row)
+            rows = np.zeros((last - first, *self.shape[1:]), numpy_dtype(self.dtype))
+            for at in np.flatnonzero((firsts < last) & (lasts > first)):
+                corner, tile = self._tiles[at]
+                low, high, own_row = max(first, corner[0]), min(last, int(lasts[at])), math.prod(tile.shape[1:])
+                box = (slice(begin, begin + size) for begin, size in zip(corner[1:], tile.shape[1:], strict=True))
+                # A tile is opened only while it is read, since there may be more than a process can keep open.
+                with tile.open() as own:
+                    flat = own((low - corner[0]) * own_row, (high - corner[0]) * own_row)
+                rows[low - first : high - first, *box] = flat.reshape(high - low, *tile.shape[1:])
+            return rows.reshape(-1)[start - first * row : stop - first * row]
+
+        yield values
+
+
+def stacked(parts: Sequence[Data]) -> Data:
+    """Tensors of one shape and type, along a new first axis."""
+    shape = parts[0].shape
+    tiles = [((at, *(0,) * len(shape)), Reshaped(part, (1, *shape))) for at, part in enumerate(parts)]
+    return Tiled((len(parts), *shape), parts[0].dtype, tiles)
+
+
+def densified(shape: Shape, values: Data, where: Callable[[], tuple[Array, ...]]) -> Data:
+    """A sparse tensor, from its values and the index of each. Those of one index add up."""
+
+    def build() -> Array:
+        dense = np.zeros(shape, numpy_dtype(values.dtype))
+        np.add.at(dense, where(), values.read())
+        return dense
+
+    return Rebuilt(shape, values.dtype, values.files, build)
+
+
+def sparse_matrix(kind: str, shape: Shape, values: Data, indices: Sequence[Data]) -> Data:
+    """For "coo", the indices along each axis. For "csr" and "csc", where each line starts, and the indices in it."""
+
+    def where() -> tuple[Array, ...]:
+        if kind == "coo":
+            return tuple(index.read() for index in indices)
+        lines = np.searchsorted(indices[0].read(), np.arange(values.shape[0]), side="right") - 1
+        return (lines, indices[1].read())[:: 1 if kind == "csr" else -1]
+
+    return densified(shape, values, where)
+
+
+def reversed_axes(data: Data, count: int) -> Data:
+    """With its first few axes the other way round, as Fortran and MATLAB mean them."""
+    return Transposed(data, (*reversed(range(count)), *range(count, len(data.shape)))) if count > 1 else data
 
 
 class Decoded(Data):
@@ -183,12 +308,11 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
     return all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
 
 
-def nibbles(blob: Blob, offset: int, shape: Shape, dtype: str) -> Data:
+def nibbles(packed: Data, shape: Shape, dtype: str) -> Data:
     """Two 4-bit values to a byte, the low one first."""
-    size = math.prod(shape)
+    count = -(-math.prod(shape) // 2)
 
-    def unpack(packed: Array) -> Array:
-        return np.concatenate([packed & 15, packed >> 4], axis=1).view(numpy_dtype(dtype))
+    def unpack(octets: Array) -> Array:
+        return np.concatenate([octets & 15, octets >> 4], axis=1).view(numpy_dtype(dtype))
 
-    pairs = Decoded(Raw(blob, offset, (-(-size // 2), 1), "uint8"), (size + size % 2,), dtype, unpack)
-    return Rebuilt(shape, dtype, (blob,), lambda: pairs.read()[:size])
+    return Reshaped(Decoded(Reshaped(packed, (count, 1)), (2 * count,), dtype, unpack), shape)

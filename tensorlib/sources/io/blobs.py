@@ -10,6 +10,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, BinaryIO, TypeAlias
 
 from tensorlib.core.errors import CutShortError, DamagedError, SourceError, TensorlibError
@@ -46,6 +47,11 @@ class Blob(ABC):
 
     def changed(self) -> bool:
         return False
+
+    @cached_property
+    def head(self) -> bytes:
+        """Enough of the start to tell a format by."""
+        return self.read(0, min(self.size, 512))
 
     def need(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0:
@@ -109,8 +115,10 @@ class LocalBlob(Blob):
         super().__init__(name, status.st_size, self._stamp(status))
         self.modified = status.st_mtime
         # A second write within one tick of the file system's clock would leave the stamp as it is.
-        tick = 2.0 if status.st_ctime_ns % 10**9 == 0 else 0.02
-        self.durable = abs(time.time() - status.st_ctime) > tick
+        tick = 2.0 if status.st_ctime_ns % 10**9 == 0 or status.st_mtime_ns % 10**9 == 0 else 0.02
+        # On Windows, ctime is when the file was created.
+        self.durable = all(abs(time.time() - when) > tick for when in (status.st_ctime, status.st_mtime))
+        self._mtime_ns = status.st_mtime_ns
 
     def changed(self) -> bool:
         try:
@@ -149,7 +157,11 @@ class LocalBlob(Blob):
             self._confirm(file)
 
     def _confirm(self, file: io.FileIO) -> None:
-        if self._stamp(os.fstat(file.fileno())) != self.stamp:
+        status = os.fstat(file.fileno())
+        if self._stamp(status) == self.stamp:
+            return
+        # On Windows, stat and fstat mean different things by ctime, so only stat can say whether that has moved.
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._mtime_ns) or self.changed():
             raise self.rewritten()
 
     def _stamp(self, status: os.stat_result) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tensorlib.core.data import Array, numpy_dtype
-from tensorlib.core.entry import Entry, Skipped
-from tensorlib.core.errors import TensorlibError
+from tensorlib.core.entry import Entry, Omission, Skipped
+from tensorlib.core.errors import NoNumbersError, TensorlibError
 from tensorlib.sources.io import limits
 from tensorlib.sources.io.arrays import Held
 from tensorlib.sources.io.blobs import MemoryBlob
@@ -20,7 +20,7 @@ def as_array(value: Any) -> Array:
     except (TypeError, ValueError, RuntimeError) as error:
         raise TensorlibError(f"This {type(value).__name__} can't be read as an array: {error}") from error
     if array.dtype.kind not in "biufc" and not array.dtype.name.startswith(("bfloat", "float", "int", "uint")):
-        raise TensorlibError(
+        raise (NoNumbersError if array.dtype.kind in "USM" or value is None else TensorlibError)(
             f"This {type(value).__name__} holds {array.dtype.name}, not numbers. Pass a numeric array."
         )
     return array
@@ -49,4 +49,4 @@ def entries(value: Any, keys: tuple[str, ...] = ()) -> Iterator[Entry | Skipped]
     try:
         yield Entry(name, Held(as_array(value), (MemoryBlob(name, b""),)))
     except TensorlibError as error:
-        yield Skipped(name, f"{name}: {error}")
+        yield Skipped(name, f"{name}: {error}", kind=Omission.of(error))

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import io
+import math
 import pickletools
+import re
 import struct
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from tensorlib.core.data import Data
-from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.data import numpy_dtype
 from tensorlib.core.errors import CutShortError, SourceError
-from tensorlib.core.meaning import Role
 from tensorlib.sources.io import limits
-from tensorlib.sources.io.arrays import Raw, Transposed, checked_shape, item_size
-from tensorlib.sources.io.blobs import Blob, MemoryBlob, Part, blaming
-from tensorlib.sources.io.trees import File
+from tensorlib.sources.io.arrays import checked_shape
+from tensorlib.sources.io.blobs import Blob, Part
 
 _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _LONG_STRINGS = {"BINBYTES": "<I", "BINBYTES8": "<Q", "BYTEARRAY8": "<Q", "BINSTRING": "<I", "BINUNICODE": "<I"}
@@ -26,7 +25,8 @@ _LONG_STRINGS |= {"BINUNICODE8": "<Q", "LONG4": "<I", "SHORT_BINBYTES": "<B"}
 _LITERALS = {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "STRING", "UNICODE"}
 _LITERALS |= {"SHORT_BINSTRING", "SHORT_BINUNICODE", "NONE", *_LONG_STRINGS}
 _CONSTANTS = {"NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_MODULE_PARTS = {"_parameters": None, "_buffers": Role.BUFFER, "_modules": None}
+_COUNTED_FROM = 100_000  # A pickle of more operations is counted to its end before any more of it is built.
+_BLOCK = 2**20
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -59,6 +59,8 @@ def load(blob: Blob, stream: BinaryIO) -> tuple[Any, int]:
         return values
 
     for count in range(limits.PICKLE_OPERATIONS):
+        if count == _COUNTED_FROM and _has_more(blob, stream, limits.PICKLE_OPERATIONS - count):
+            break
         name, argument = _next_operation(blob, stream)
         match name:
             case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
@@ -98,6 +100,8 @@ def load(blob: Blob, stream: BinaryIO) -> tuple[Any, int]:
             case "BUILD":
                 state = stack.pop()
                 stack[-1].state = state
+                if stack[-1].name.endswith("numpy_pickle.NumpyArrayWrapper"):
+                    stack[-1] = _joblib_array(blob, stream, state)
             case "BINPERSID":
                 stack.append(Stub("persistent", stack.pop()))
             case "POP":
@@ -111,10 +115,76 @@ def load(blob: Blob, stream: BinaryIO) -> tuple[Any, int]:
             case "PROTO" | "FRAME" | "READONLY_BUFFER":
                 pass
             case _:
-                raise ValueError(f"its pickle uses {name}, which needs the program that wrote it")
+                raise SourceError(
+                    f"{blob.name} is a pickle that only the program that wrote it can read (it uses {name}). "
+                    "Save its arrays with numpy.savez or torch.save."
+                )
     raise SourceError(
         f"{blob.name} is past the limit of {limits.PICKLE_OPERATIONS:,} pickle operations. Save arrays, not lists."
     )
+
+
+@cache
+def _stretches() -> list[tuple[int, re.Pattern[bytes]]]:
+    """Patterns for so many operations in a row, of those whose length their code gives. The longest comes first."""
+    codes: dict[int, bytes] = {}
+    for code, opcode in _OPCODES.items():
+        width = opcode.arg.n if opcode.arg else 0
+        if width >= 0 and opcode.name != "STOP":
+            codes[width] = codes.get(width, b"") + re.escape(code)
+    one = b"|".join(b"[%s].{%d}" % (own, width) for width, own in codes.items())
+    return [(count, re.compile(b"(?:%s){%d}+" % (one, count), re.DOTALL)) for count in (4096, 64, 1)]
+
+
+def _has_more(blob: Blob, stream: BinaryIO, allowed: int) -> bool:
+    """Whether the rest of a pickle has more operations than that. The stream is left where it was."""
+    start = at = stream.tell()
+    block_start, block = at, b""
+    try:
+        while 0 <= allowed < blob.size - at:
+            if not block_start <= at < block_start + len(block):
+                stream.seek(at)
+                block_start, block = at, stream.read(_BLOCK)
+            for count, stretch in _stretches():
+                while found := stretch.match(block, at - block_start):
+                    at, allowed = block_start + found.end(), allowed - count
+            stream.seek(at)
+            if _next_operation(blob, stream)[0] == "STOP":
+                break
+            at, allowed = stream.tell(), allowed - 1
+    except (KeyError, ValueError, struct.error, SourceError):
+        pass  # Loading reports damage, and knows of the raw bytes that joblib puts between operations.
+    stream.seek(start)
+    return allowed < 0
+
+
+def _joblib_array(blob: Blob, stream: BinaryIO, wrapper: Stub) -> Any:
+    """joblib writes an array's bytes into the stream, right after their description."""
+    described, shape = wrapper.get("dtype"), checked_shape(blob.name, wrapper.get("shape"))
+    if has_objects(described):
+        return load(blob, stream)[0]
+    if wrapper.get("numpy_array_alignment_bytes") is not None:
+        stream.seek(stream.read(1)[0], io.SEEK_CUR)
+    content = Part(blob, blob.name, stream.tell(), math.prod(shape) * numpy_type(described).itemsize)
+    stream.seek(content.size, io.SEEK_CUR)
+    return Stub("numpy._frombuffer", (content, described, shape, wrapper.get("order")))
+
+
+def has_objects(described: Stub) -> bool:
+    return isinstance(described.args[0], str) and bool(described.state[7] & 1)
+
+
+def numpy_type(described: Stub) -> np.dtype[Any]:
+    """The dtype that a stub describes, built from its plain parts."""
+    kind, (_, order, inner, names, fields, size, *_) = described.args[0], described.state
+    if isinstance(kind, Stub):  # ml_dtypes gives a class.
+        return numpy_dtype(kind.short_name)
+    if inner:
+        return np.dtype((numpy_type(inner[0]), inner[1]))
+    if not names:
+        return np.dtype(str(kind)[:12]).newbyteorder(order)
+    formats, offsets = zip(*((numpy_type(fields.get(name)[0]), fields.get(name)[1]) for name in names), strict=True)
+    return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
 
 
 def _next_operation(blob: Blob, stream: BinaryIO) -> tuple[str, Any]:
@@ -122,6 +192,8 @@ def _next_operation(blob: Blob, stream: BinaryIO) -> tuple[str, Any]:
     if not code:
         raise CutShortError(f"{blob.name} is cut short, inside its pickle. Wait until it is written, or copy it again.")
     opcode = _OPCODES[code]
+    if opcode.name == "STRING":  # Python 2 kept any bytes in these, and pickletools reads only ASCII.
+        return opcode.name, stream.readline().rstrip(b"\r\n")[1:-1].decode("unicode_escape")
     if opcode.name not in _LONG_STRINGS:
         return opcode.name, opcode.arg.reader(stream) if opcode.arg else None
     prefix = struct.Struct(_LONG_STRINGS[opcode.name])
@@ -141,6 +213,8 @@ def _paired(flat: list[Any]) -> list[tuple[Any, Any]]:
 def _called(name: str, args: Any) -> Any:
     if name == "_codecs.encode":  # Protocol 2 keeps bytes as latin-1 text.
         return args[0].encode("latin-1")
+    if name in ("__builtin__.bytes", "builtins.bytes") and not args:
+        return b""
     if name == "collections.OrderedDict" and args:  # Python 2 passes the items.
         return Stub(name, pairs=[(key, value) for key, value in map(sequence, sequence(args[0]))])
     return Stub(name, args)
@@ -149,91 +223,3 @@ def _called(name: str, args: Any) -> Any:
 def sequence(value: Any) -> list[Any]:
     """The items of a list, a tuple or a torch.Size."""
     return list(value) if isinstance(value, tuple) else value.items or (list(value.args[0]) if value.args else [])
-
-
-Rebuild = Callable[[Stub], Entry | None]  # Makes a nameless entry of a stub that is a tensor.
-
-
-def entries(file: File, root: Any, operations: int, rebuild: Rebuild = lambda stub: None) -> Iterator[Entry | Skipped]:
-    """The arrays in a loaded pickle. Keys are joined with slashes, and a module's attributes with dots."""
-    # Shared objects are visited once for each path to them, which a small file could make endless.
-    visits_left = 20 * operations + 1000
-    enclosing: set[int] = set()
-
-    def walk(value: Any, name: str, role: Role | None, module: str) -> Iterator[Entry | Skipped]:
-        nonlocal visits_left
-        visits_left -= 1
-        if visits_left < 0:
-            raise SourceError(f"{file.name} is past the limit on repeated references. Save a plain dict of arrays.")
-        if not isinstance(value, Stub | tuple) or id(value) in enclosing:
-            return
-        limits.check(file.name, "nesting", len(enclosing), limits.NESTING)
-        if isinstance(value, Stub) and value.name not in ("dict", "list"):
-            try:
-                with blaming(file.name):
-                    entry = rebuild(value) or _numpy_entry(file.blob, value)
-            except SourceError as error:
-                yield file.without(name or "its array", error)
-                return
-            if entry:
-                entry.name, entry.role, entry.module = name, role, module
-                yield entry
-                return
-        enclosing.add(id(value))
-        for separator, key, child, child_role, child_module in _children(value):
-            yield from walk(child, f"{name}{separator}{key}" if name and key else name or key, child_role, child_module)
-        enclosing.discard(id(value))
-
-    return iter(list(walk(root, "", None, "")))  # Whole or not at all, where a limit is passed.
-
-
-def _children(value: Stub | tuple[Any, ...]) -> Iterator[tuple[str, str, Any, Role | None, str]]:
-    if isinstance(value, tuple):
-        value = Stub("list", items=list(value))
-    if value.short_name == "_reconstruct" and isinstance(value.state, tuple):  # An array of objects.
-        items = value.state[-1].items
-        value = Stub("dict", pairs=[("", items[0])]) if value.state[1] == () else Stub("list", items=items)
-    for key, child in [*value.pairs, *enumerate(value.items or (value.args if isinstance(value.args, tuple) else ()))]:
-        yield "/", str(key) if isinstance(key, str | int | float) else "key", child, None, ""
-    state = value.state
-    if isinstance(state, tuple):
-        yield "/", "", state, None, ""
-    if not isinstance(state, Stub) or value.name == "collections.OrderedDict":
-        return
-    if isinstance(state.get("_modules"), Stub):
-        for part, role in _MODULE_PARTS.items():
-            for key, child in getattr(state.get(part), "pairs", []):
-                yield ".", str(key) if isinstance(key, str) else "key", child, role, value.short_name
-        return
-    scripted = value.name.startswith("__torch__")
-    for key, child in state.pairs:
-        if isinstance(key, str):
-            yield "." if scripted else "/", key, child, None, value.short_name if scripted else ""
-
-
-def _numpy_entry(blob: Blob, stub: Stub) -> Entry | None:
-    if not stub.name.startswith("numpy."):
-        return None
-    if stub.short_name == "_reconstruct":
-        shape, described, fortran, content = stub.state[-4:]
-    elif stub.short_name == "_frombuffer":
-        content, described, shape, order = stub.args[:4]
-        fortran = order == "F"
-        if order not in "CF":
-            raise SourceError(f"{blob.name} holds an array with shuffled axes. Save np.ascontiguousarray of it.")
-    elif stub.short_name == "scalar":
-        (described, content), shape, fortran = stub.args, (), False
-    else:
-        return None
-    kind = described.args[0]
-    dtype = kind.short_name if isinstance(kind, Stub) else np.dtype(str(kind)[:8]).name  # ml_dtypes gives a class.
-    if not dtype.startswith(("bool", "int", "uint", "float", "bfloat", "complex")):
-        return None
-    shape = checked_shape(blob.name, shape)
-    if not isinstance(content, Blob):
-        content = MemoryBlob(blob.name, content.encode("latin-1") if isinstance(content, str) else content, blob.stamp)
-        content.durable = blob.durable
-    data: Data = Raw(content, 0, shape[::-1] if fortran else shape, dtype, described.state[1] == ">")
-    if data.size * item_size(dtype) != content.size:
-        raise ValueError("an array's bytes don't fit its shape")
-    return Entry("", Transposed(data, tuple(reversed(range(len(shape))))) if fortran else data)

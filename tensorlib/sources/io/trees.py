@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,12 +14,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from tensorlib.core.entry import Skipped
+from tensorlib.core.entry import Omission, Skipped
 from tensorlib.core.errors import CutShortError, DamagedError, SourceError
+from tensorlib.core.text import displayable
 from tensorlib.sources.io import limits
 from tensorlib.sources.io.blobs import Blob, LocalBlob
 
 _ATTEMPTS = 4
+_HIDDEN = "is hidden or temporary, and isn't opened"
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,7 +29,25 @@ Permit = Callable[[str], bool]  # Whether a resolved path or a URL may be read.
 
 
 def is_hidden(name: str) -> bool:
+    if name == ".metadata":  # The index of a distributed checkpoint.
+        return False
     return name.startswith(".") or name.endswith(".tmp") or name in ("__MACOSX", "__pycache__", "node_modules")
+
+
+def on_disk(path: str) -> str:
+    """The path that `displayable` was given. Only bytes beyond ASCII are restored, so no separator can be."""
+    if "%" not in path or os.path.lexists(path):
+        return path
+    return re.sub("%([89A-F][0-9A-F])", lambda found: chr(0xDC00 + int(found[1], 16)), path)
+
+
+@dataclass(frozen=True)
+class RawLayout:
+    """What the user says of files that have no header."""
+
+    dtype: str
+    shape: tuple[int, ...]  # One size may be -1.
+    is_big_endian: bool
 
 
 class Tree(ABC):
@@ -34,6 +55,7 @@ class Tree(ABC):
 
     remote = False
     only: str | None = None
+    raw: RawLayout | None = None
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -67,18 +89,43 @@ class Tree(ABC):
         self._blobs[path] = blob
         return blob
 
+    def forget(self, path: str) -> None:
+        """From now on, a change to this file is no change to the run."""
+        self._blobs.pop(path, None)
+
+    def counted_apart(self, path: str, why: str = "holds no tensors") -> Skipped:
+        return Skipped(self.name_of(path), f"{self.name_of(path)} {why}.", kind=Omission.NO_TENSORS)
+
+    def _without_hidden(self, paths: Iterable[str]) -> list[str]:
+        shown, hidden = [], dict[str, None]()
+        for path in paths:
+            parts = path.split("/")
+            at = next((at for at, part in enumerate(parts) if is_hidden(part)), None)
+            if at is None:
+                shown.append(path)
+            else:
+                hidden["/".join(parts[: at + 1])] = None
+        self.unlisted = [self.counted_apart(path, _HIDDEN) for path in hidden]
+        return shown
+
     def contents(self, path: str, limit: int = limits.HEADER_BYTES) -> bytes:
         blob = self.blob(path)
         limits.check(blob.name, "bytes in such a file", blob.size, limit)
         return blob.read(0, blob.size)
 
-    def growing_contents(self, path: str, limit: int) -> bytes:
+    def growing_contents(self, path: str, most: int | None = None) -> bytes:
         """Of a file that is being appended to, and so may change between being found and being read."""
+
+        def read() -> bytes:
+            if most is None:
+                return self.contents(path, limits.IN_MEMORY_BYTES)
+            return self.blob(path).read(0, min(most, self.blob(path).size))
+
         for _ in range(_ATTEMPTS - 1):
             with suppress(SourceError):
-                return self.contents(path, limit)
-            self._blobs.pop(path, None)
-        return self.contents(path, limit)
+                return read()
+            self.forget(path)
+        return read()
 
     def each(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Do something that reads files for each item; side by side where that means waiting on a network."""
@@ -90,7 +137,7 @@ class Tree(ABC):
     def skipped(self, path: str, error: Exception) -> Skipped:
         blob = self._blobs.get(path)
         cut_at = blob.modified if blob and isinstance(error, CutShortError) else None
-        return Skipped(self.name_of(path), str(error), cut_at, isinstance(error, DamagedError))
+        return Skipped(self.name_of(path), str(error), cut_at, Omission.of(error))
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,14 +163,14 @@ class File:
             )
         return File(self.tree, posixpath.join(posixpath.dirname(self.path), relative))
 
-    def without(self, tensor: str, cause: Exception | str) -> Skipped:
+    def without(self, tensor: str, cause: Exception | str, kind: Omission = Omission.UNREAD) -> Skipped:
         """The notice that one of this file's tensors is left out."""
         reason = f"{self.name}: {tensor} {cause}" if isinstance(cause, str) else str(cause)
         return Skipped(
             f"{self.name}/{tensor}",
             reason,
             self.blob.modified if isinstance(cause, CutShortError) else None,
-            isinstance(cause, DamagedError),
+            kind if isinstance(cause, str) else Omission.of(cause),
         )
 
 
@@ -131,46 +178,69 @@ class LocalTree(Tree):
     def __init__(self, location: str, permit: Permit | None = None) -> None:
         path = Path(location).expanduser()
         if not os.path.isdir(path):  # noqa: PTH112 (it returns False where Path.is_dir raises)
-            self.only, path = path.name, path.parent
-        super().__init__("" if self.only and path == Path() else path.as_posix())
+            self.only, path = displayable(path.name), path.parent
+        super().__init__("" if self.only and path == Path() else displayable(path.as_posix()))
         self._root, self._permit = os.path.realpath(path), permit
 
     def _list(self) -> list[str]:
-        self.unlisted = []
-        paths = []
-        for path in self._walk(self._root, "", (self._root,)):
-            paths.append(path)
-            if len(paths) > limits.FILES:
+        paths, unlisted = [], []
+        for found in self._walk(self._root, "", set(), is_linked=False):
+            if isinstance(found, Skipped):
+                unlisted.append(found)
+            else:
+                paths.append(found)
+            if len(paths) + len(unlisted) > limits.FILES:
                 raise SourceError(f"{self.location} holds over {limits.FILES:,} files. Open one of its folders.")
+        self.unlisted = unlisted
         return sorted(paths)
 
-    def _walk(self, folder: str, prefix: str, linked: tuple[str, ...]) -> Iterator[str]:
+    def _walk(self, folder: str, prefix: str, followed: set[str], is_linked: bool) -> Iterator[str | Skipped]:
         try:
             with os.scandir(folder) as found:
-                items = [item for item in found if not is_hidden(item.name)]
+                items = sorted(found, key=lambda item: item.name)
         except OSError as error:
-            name = self.name_of(prefix)
-            self.unlisted.append(Skipped(name, f"{name} can't be listed: {error.strerror}. Check its permissions."))
+            yield self._unread(prefix, f"can't be listed: {error.strerror}. Check its permissions")
             return
         for item in items:
-            target = os.path.realpath(item.path) if item.is_symlink() else None
-            if target and self._permit and not self._permit(target):
+            path = prefix + displayable(item.name)
+            target = os.path.realpath(item.path) if item.is_symlink() or _is_junction(item) else None
+            if is_hidden(item.name):
+                yield self.counted_apart(path, _HIDDEN)
+            elif target and self._permit and not self._permit(target):
+                yield self._unread(path, "is a link out of the folders that this app may open. Copy it in")
+            elif not (os.path.isdir(target) if target else item.is_dir()):  # noqa: PTH112
+                yield path if target or item.is_file() else self.counted_apart(path, "is no ordinary file")
+            elif self.only:
                 continue
-            if not (os.path.isdir(target) if target else item.is_dir()):  # noqa: PTH112
-                if target or item.is_file():
-                    yield prefix + item.name
-            elif self.only or prefix.count("/") >= limits.NESTING:
-                continue
+            elif prefix.count("/") >= limits.NESTING:
+                yield self._unread(path, f"lies over {limits.NESTING} folders deep. Open it by itself")
             elif not target:
-                yield from self._walk(item.path, f"{prefix}{item.name}/", linked)
-            elif not any(Path(visited).is_relative_to(target) for visited in (*linked, folder)):
-                yield from self._walk(target, f"{prefix}{item.name}/", (*linked, folder))
+                yield from self._walk(item.path, f"{path}/", followed, is_linked)
+            elif self._leads_back(target, folder, followed, is_linked):
+                yield self.counted_apart(path, "is a link back to a folder that is already listed")
+            else:
+                followed.add(target)
+                yield from self._walk(target, f"{path}/", followed, is_linked=True)
+
+    def _leads_back(self, target: str, folder: str, followed: set[str], is_linked: bool) -> bool:
+        """Behind one link, another is followed only to somewhere new, or the ways round would be countless."""
+        if any(Path(walked).is_relative_to(target) for walked in (self._root, folder)):
+            return True
+        return is_linked and (target in followed or Path(target).is_relative_to(self._root))
+
+    def _unread(self, path: str, why: str) -> Skipped:
+        return Skipped(self.name_of(path), f"{self.name_of(path)} {why}.")
 
     def _find(self, path: str) -> Blob | None:
-        full = f"{self._root.rstrip('/')}/{path}"
+        full = on_disk(os.path.join(self._root, path))  # noqa: PTH118
         if self._permit and not self._permit(os.path.realpath(full)):
             return None
         return LocalBlob(self.name_of(path), full) if os.path.isfile(full) else None  # noqa: PTH113
+
+
+def _is_junction(item: os.DirEntry[str]) -> bool:
+    """Windows has these besides symbolic links, and Python knows of them from 3.12 on."""
+    return hasattr(item, "is_junction") and bool(item.is_junction())
 
 
 class HeldTree(Tree):
@@ -182,7 +252,7 @@ class HeldTree(Tree):
         self.every_path = list(files)  # With the hidden ones.
 
     def _list(self) -> list[str]:
-        return [path for path in self._files if not any(map(is_hidden, path.split("/")))]
+        return self._without_hidden(self._files)
 
     def _find(self, path: str) -> Blob | None:
         return self._files[path]() if path in self._files else None

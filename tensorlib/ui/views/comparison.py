@@ -95,7 +95,7 @@ def choose_rules(view: View) -> tuple[Rules, Tolerance]:
 def verdict_and_figures(a: Side, b: Side, rules: Rules, tolerance: Tolerance) -> None:
     result = cached.get(comparing.between, a, b, rules, tolerance, cached.PROGRESS, doing="Comparing")
     unpaired = [f"{title}: {listing(items, 6)}." for title, items in comparing.unpaired(result).items()]
-    unread = [item.reason for item in result.skipped[:3]]
+    unread = [item.reason for item in result.skipped if item.is_a_gap][:3]
     text = "  \n".join([f"**{sentence(comparing.verdict(result))}**", *map(sentence, unpaired + unread)])
     if comparing.differs(result):
         st.warning(text, icon=":material/call_split:")

@@ -93,7 +93,7 @@ def cards(view: View) -> None:
         lines += [f"**Not checked:** {sentence(line)}" for line in what_was_not_checked(found)]
         lines += [f"**Muted:** {', '.join(view.selection.muted)}."] if view.selection.muted else []
         lines += [f"**Passed over:** {sentence(what)}." for what in found.passed_over[:10]]
-        lines += [f"**Not read:** {sentence(item.reason)}" for item in found.skipped[:10]]
+        lines += [f"**Not read:** {sentence(item.reason)}" for item in found.skipped if item.is_a_gap][:10]
         st.caption("  \n".join(lines))
 
 

@@ -1,0 +1,61 @@
+"""Tells a folder of runs from one run in several folders."""
+
+import re
+
+from tensorlib.core.text import natural_key
+from tensorlib.sources.discovery import folders, sorting, steps
+from tensorlib.sources.formats import histories, known
+from tensorlib.sources.io.trees import Tree
+
+# Such a folder holds one kind of a run's tensors, or one phase of its training.
+_PART = re.compile(
+    r"variables|weights?|bias(es)?|params|parameters|buffers|grad(ient)?s?|activations?|acts|features|inputs?|outputs?"
+    r"|labels|targets|logits|predictions|preds|loss(es)?|model|optim(izers?)?|checkpoints|ckpts?|logs|tensorboard|tb"
+    r"|train(ing)?|val(id(ation)?)?|eval|test",
+    re.IGNORECASE,
+)
+
+
+def runs_in(tree: Tree) -> list[str]:
+    """The relative paths of the separate runs that a folder holds; none where it is one run itself."""
+    roots = folders.folder_roots(tree.paths)
+    if tree.only or "" in roots:
+        return []
+    folder_runs = tuple(roots)
+    loose = [path for path in tree.paths if not path.startswith(folder_runs) and _counts(path)]
+    if roots:
+        return sorted({root.rstrip("/") for root in roots} | _runs_among(loose), key=natural_key)
+    above = ""
+    while len(runs := _runs_among(loose)) < 2:
+        # All may lie in one folder, as the versions in lightning_logs do.
+        tops = {path.partition("/")[0] for path in loose}
+        if len(tops) != 1 or not all("/" in path for path in loose) or _is_a_step(top := tops.pop()):
+            return []
+        above, loose = f"{above}{top}/", [path.partition("/")[2] for path in loose]
+    return sorted((above + run for run in runs), key=natural_key)
+
+
+def _counts(path: str) -> bool:
+    return _is_a_history(path) or not (sorting.is_clutter(path) or known.principal_of(path))
+
+
+def _is_a_history(path: str) -> bool:
+    return path.endswith((f"/{histories.TRAINER_STATE}", "/metrics.csv"))
+
+
+def _is_a_step(folder: str) -> bool:
+    return steps.places([f"{folder}/x.npy"]).popitem()[1].step is not None
+
+
+def _runs_among(paths: list[str]) -> set[str]:
+    runs: set[str] = set()
+    for path in paths:
+        top, slash, below = path.partition("/")
+        if not slash or top in runs or _PART.fullmatch(top) or _is_a_step(top):
+            continue
+        # attn/000100.npy is a tensor's series, and no run.
+        place = steps.places([below]).popitem()[1]
+        is_model = path.endswith(known.MODEL_SUFFIXES) or known.is_log(path) or _is_a_history(path)
+        if is_model or (place.step is not None and place.stem):
+            runs.add(top)
+    return runs

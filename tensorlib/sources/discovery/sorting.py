@@ -1,0 +1,117 @@
+"""Sorts a folder's files by how they are read, so that each is read or has a reason why not."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tensorlib.core.entry import Skipped
+from tensorlib.core.errors import SourceError
+from tensorlib.core.text import natural_key
+from tensorlib.sources.discovery import shards, steps
+from tensorlib.sources.formats import histories, images, known, tables
+from tensorlib.sources.io import delimited
+from tensorlib.sources.io.trees import File, Tree
+
+# Notes, code and media aren't opened to see what they are, since a run's folder may hold a great many.
+_CLUTTER = re.compile(
+    r"\.(txt|md|rst|log|csv|tsv|jsonl?|ya?ml|toml|cfg|ini|xml|html|py|ipynb|sh|png|jpe?g|gif|svg|pdf|wav|mp[34]|lock"
+    r"|docx|pptx)$",
+    re.IGNORECASE,
+)
+_NAMES = re.compile(r"(vocab|classes|class_names|merges|dict|words)[^/]*$", re.IGNORECASE)
+_OF_SAMPLES = re.compile(
+    r"(?<![a-z])(images?|imgs?|inputs?|rgb|masks?|labels?|gt|targets?|ground_?truth|annotations?|preds?|predictions?"
+    r"|outputs?|depths?|seg|segmentations?)(?![a-z])[^/]*(/(train|val|test)[^/]*)?$",
+    re.IGNORECASE,
+)
+_SAMPLE_BYTES = 2**16
+
+
+@dataclass
+class Sorted:
+    tensors: list[str] = field(default_factory=list)
+    histories: list[str] = field(default_factory=list)
+    pictures: dict[str, list[str]] = field(default_factory=dict)  # By folder.
+    left_out: list[Skipped] = field(default_factory=list)
+
+
+def is_clutter(path: str) -> bool:
+    if path.endswith(known.SUFFIXES) or shards.is_index(path) or known.is_log(path):
+        return False
+    return _CLUTTER.search(path) is not None or known.is_clutter(path)
+
+
+def sort(tree: Tree, paths: list[str], is_all: bool) -> Sorted:
+    """`is_all` says that the folder holds no run besides these files."""
+    found, present = Sorted(), set(paths)
+    texts, pictures = [], []
+    for path in paths:
+        if known.principal_of(path) in present:
+            continue
+        if not is_clutter(path):
+            found.tensors.append(path)
+        elif path.lower().endswith(images.SUFFIXES):
+            pictures.append(path)
+        elif posixpath.basename(path) == histories.TRAINER_STATE:
+            found.histories.append(path)
+        elif path.lower().endswith(tables.SUFFIXES) and not _NAMES.search(path):
+            texts.append(path)
+        else:
+            found.left_out.append(tree.counted_apart(path))
+    _sort_texts(tree, texts, found)
+    _sort_pictures(tree, pictures, found, is_all and not found.tensors and not found.histories)
+    return found
+
+
+def start_of(tree: Tree, path: str) -> str:
+    """Of a text that may be growing."""
+    start = tree.growing_contents(path, most=_SAMPLE_BYTES)
+    return start.decode(delimited.encoding_of(start), "replace")
+
+
+def _attempt(tree: Tree, path: str) -> str | Skipped:
+    try:
+        return start_of(tree, path)
+    except SourceError as error:
+        return tree.skipped(path, error)
+
+
+def _sort_texts(tree: Tree, paths: list[str], found: Sorted) -> None:
+    def kind_of(path: str) -> list[str] | Skipped:
+        start = _attempt(tree, path)
+        if isinstance(start, Skipped):
+            return start
+        if histories.is_a_history(path, start):
+            return found.histories
+        count = tables.numbers_in(start)
+        # A lone number, such as a seed or the latest step, is a note unless it was written step by step.
+        if count > 1 or (count and steps.places([path])[path].step is not None):
+            return found.tensors
+        tree.forget(path)
+        return tree.counted_apart(path, "is no table of numbers alone. Opened by itself, it shows any that it has")
+
+    for path, kind in zip(paths, tree.each(kind_of, paths), strict=True):
+        if isinstance(kind, Skipped):
+            found.left_out.append(kind)
+        else:
+            kind.append(path)
+
+
+def _sort_pictures(tree: Tree, paths: Iterable[str], found: Sorted, is_all: bool) -> None:
+    by_folder: dict[str, list[str]] = {}
+    for path in sorted(paths, key=natural_key):
+        by_folder.setdefault(posixpath.dirname(path), []).append(path)
+    for folder, own in by_folder.items():
+        is_numbered = all(re.search("[0-9]", posixpath.basename(path)) for path in own)
+        if (is_all or (is_numbered and _OF_SAMPLES.search(folder))) and not _is_a_plot(File(tree, own[0])):
+            found.pictures[folder] = own
+        else:
+            found.left_out += [tree.counted_apart(path, "is taken for a plot or an illustration") for path in own]
+
+
+def _is_a_plot(file: File) -> bool:
+    try:
+        return images.is_a_plot(file)
+    except SourceError:  # Listing it gives the cause.
+        return False

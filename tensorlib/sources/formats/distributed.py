@@ -1,0 +1,106 @@
+"""torch.distributed.checkpoint: an index named .metadata, and each rank's pieces in .distcp files."""
+
+import posixpath
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from typing import Any
+
+from tensorlib.core.data import Data, Reader, Shape
+from tensorlib.core.entry import Entry
+from tensorlib.core.errors import DamagedError, SourceError
+from tensorlib.sources.formats import pytorch
+from tensorlib.sources.formats.record import Format, Items, Recogniser
+from tensorlib.sources.io import archives, pickles
+from tensorlib.sources.io.arrays import Tiled, checked_shape
+from tensorlib.sources.io.blobs import Blob, Part, blaming
+from tensorlib.sources.io.pickles import Stub, sequence
+from tensorlib.sources.io.torch_tensors import known_dtype
+from tensorlib.sources.io.trees import File, HeldTree
+
+_INDEX = ".metadata"
+
+
+def matches(path: str, head: bytes) -> bool:
+    return path.endswith(".distcp") or (posixpath.basename(path) == _INDEX and b"checkpoint" in head)
+
+
+def read(file: File) -> Items:
+    index = file.sibling(_INDEX)
+    with index.blob.stream() as stream:
+        metadata = pickles.load(index.blob, stream)[0].state
+    places = {
+        (key.state.get("fqn"), _corner(index, key.state.get("offset"))): place.state
+        for key, place in metadata.get("storage_data").pairs
+    }
+    for name, described in metadata.get("state_dict_metadata").pairs:
+        try:
+            with blaming(index.name):
+                if described.short_name == "TensorStorageMetadata":
+                    yield Entry(name, _tensor(index, name, described.state, places))
+                else:
+                    yield from _object(_piece(index, places[name, None]), name)
+        except SourceError as error:
+            yield index.without(name, error)
+
+
+def _corner(index: File, offsets: Any) -> Shape | None:
+    return None if offsets is None else checked_shape(index.name, sequence(offsets))
+
+
+def _piece(index: File, place: Stub) -> Blob:
+    blob = index.sibling(place.get("relative_path")).blob
+    if (transforms := place.get("transform_descriptors")) and sequence(transforms):
+        raise SourceError(f"{blob.name} is compressed or encrypted by an extension. Save it without that.")
+    return Part(blob, blob.name, place.get("offset"), place.get("length"))
+
+
+def _as_file(piece: Blob) -> File:
+    folder, name = posixpath.split(piece.name)
+    return File(HeldTree(folder, {name: lambda: piece}), name)
+
+
+def _object(piece: Blob, name: str) -> Items:
+    """Whatever isn't a tensor is saved whole, and may have tensors in it."""
+    file = _as_file(piece)
+    root, operations, tensors = pytorch.described(file, archives.members(piece), "data")
+    return iter(pytorch.entries(file, Stub("dict", pairs=[(name, root)]), operations, tensors))
+
+
+def _tensor(index: File, name: str, described: Stub, places: dict[tuple[str, Shape | None], Stub]) -> Data:
+    properties = described.get("properties").state
+    dtype = known_dtype(
+        index.name, (properties[0] if isinstance(properties, tuple) else properties.get("dtype")).short_name
+    )
+    tiles = []
+    for chunk in described.get("chunks").items:
+        corner, shape = (checked_shape(index.name, sequence(chunk.state.get(key))) for key in ("offsets", "sizes"))
+        if 0 not in shape:
+            tiles.append((corner, _Chunk(_piece(index, places[name, corner]), shape, dtype)))
+    shape = checked_shape(index.name, sequence(described.get("size")))
+    return Tiled(shape, dtype, tiles) if shape and [tile.shape for _, tile in tiles] != [shape] else tiles[0][1]
+
+
+class _Chunk(Data):
+    """Each is a small checkpoint of its own, which is parsed only when its values are wanted."""
+
+    __slots__ = ("_parsed",)
+
+    def __init__(self, piece: Blob, shape: Shape, dtype: str) -> None:
+        super().__init__(shape, dtype, (piece,))
+        self._parsed: Callable[[], Data] = cache(partial(_parsed, piece))
+
+    def open(self) -> AbstractContextManager[Reader]:
+        data = self._parsed()
+        if (data.shape, data.dtype) != (self.shape, self.dtype):
+            raise DamagedError(f"{self.files[0].name} doesn't fit its {_INDEX}. Copy the whole checkpoint again.")
+        return data.open()
+
+
+def _parsed(piece: Blob) -> Data:
+    with blaming(piece.name):
+        root, _, tensors = pytorch.described(_as_file(piece), archives.members(piece), "data")
+        return tensors.data(root)
+
+
+FORMAT = Format(as_file=Recogniser(matches, read), model_suffixes=(_INDEX,), companions=((r"[^/]*\.distcp$", _INDEX),))

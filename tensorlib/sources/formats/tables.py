@@ -1,0 +1,133 @@
+"""Numbers in text files, as numpy.savetxt, pandas and spreadsheets write them."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorlib.core.data import Array
+from tensorlib.core.entry import Entry, Omission
+from tensorlib.core.errors import NoTensorsError
+from tensorlib.core.meaning import Role
+from tensorlib.core.text import listing
+from tensorlib.semantics.roles import guess_role
+from tensorlib.sources.formats.record import Format, Items
+from tensorlib.sources.io import delimited, limits
+from tensorlib.sources.io.arrays import Rebuilt
+from tensorlib.sources.io.blobs import Blob
+from tensorlib.sources.io.delimited import Row, Sheet
+from tensorlib.sources.io.trees import File
+
+SUFFIXES = (".txt", ".csv", ".tsv")
+_MOST_TITLE_LINES = 10
+_NUMBER = re.compile(r"[-+−]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)", re.IGNORECASE)
+_WHOLE = re.compile(r"\s*[-+]?[0-9]{1,15}\s*")
+
+
+class _Table(NamedTuple):
+    values: Array  # Of the numeric columns.
+    names: list[str]  # Empty without a header.
+    text_columns: list[str]
+
+
+def numbers_in(sample: str) -> int:
+    """How many the start of a file has, if it holds nothing else below its header. It may end inside a number."""
+    lines = [line for line in sample.splitlines() if line.strip() and not line.startswith("#")]
+    counts = []
+    for line in lines[: delimited.SAMPLE_LINES]:
+        cells = re.findall(r'[^\s,;"]+', line)
+        cells = cells[:-1] if line is lines[-1] and cells and not _NUMBER.fullmatch(cells[-1]) else cells
+        counts.append(len(cells) if all(_NUMBER.fullmatch(cell) or cell == "NA" for cell in cells) else None)
+    start = next((at for at, count in enumerate(counts[:_MOST_TITLE_LINES]) if count), len(counts))
+    return 0 if None in counts[start:] or start > len(counts) / 2 else sum(filter(None, counts))
+
+
+def read(file: File) -> Items | None:
+    is_asked_for = file.path == file.tree.only
+    if not (delimited.is_text(file.blob.head) and (is_asked_for or file.path.lower().endswith((*SUFFIXES, ".dat")))):
+        return None
+    if not file.path.lower().endswith(SUFFIXES) and not numbers_in(file.blob.head.decode(errors="replace")):
+        return None
+    return _entries(file)
+
+
+def _entries(file: File) -> Items:
+    blob = file.blob
+    values, names, text_columns = _parsed(blob)
+    shape = tuple(size for size in values.shape if size != 1)  # As numpy.loadtxt gives it.
+    note = f"Its columns are {listing(names, 12)}." if names else ""
+    whole = Rebuilt(shape, values.dtype.name, (blob,), lambda: _parsed(blob).values.copy())
+    yield Entry("", whole, note=note, is_incidental=True)
+    for at, name in enumerate(names):
+        if len(names) > 1 and guess_role(name) in (Role.TARGET, Role.PREDICTION):
+            yield _column(blob, name, values[:, at], at)
+    for name in text_columns:
+        yield file.without(name, "is a column of text, and is left out.", Omission.HARMLESS)
+
+
+def _column(blob: Blob, name: str, values: Array, at: int) -> Entry:
+    is_whole = bool(np.all(np.abs(values) < 2**53) and np.all(values % 1 == 0))
+    data = Rebuilt(
+        values.shape, "int64" if is_whole else "float64", (blob,), lambda: _parsed(blob).values[:, at].copy()
+    )
+    return Entry(name, data, guess_role(name), is_incidental=True)
+
+
+@lru_cache(maxsize=2)
+def _parsed(blob: Blob) -> _Table:
+    limits.check(blob.name, "bytes of a table in text", blob.size, limits.UNPACKED_BYTES)
+    sheet = Sheet(blob.name, delimited.decoded(blob.name, blob.read(0, blob.size)))
+    full = [row for row in sheet.sample if len(row.cells) == sheet.width]
+    columns = [at for at in range(sheet.width) if _is_numeric(sheet, [row.cells[at].strip() for row in full])]
+    start = next((at for at, row in enumerate(sheet.sample) if _has_values(sheet, row, columns)), None)
+    if start is None or start > _MOST_TITLE_LINES:
+        raise NoTensorsError(f"{blob.name} holds no table of numbers. Save one with numpy.savetxt or to_csv.")
+    start += _is_numbered_header(sheet, start)
+    above = [cell.strip() for cell in sheet.sample[start - 1].cells] if start else []
+    header = above if len(above) == sheet.width and all(above[1:-1]) and any(above[-2:]) else []
+    if len(header) > 1 and header[0] in ("", "Unnamed: 0"):  # pandas writes its index there.
+        columns = [at for at in columns if at]
+    if sheet.width > 1 and not any(row.cells[-1].strip() for row in full):  # Each line ends in a separator.
+        columns = [at for at in columns if at != sheet.width - 1]
+    rows, is_whole = [], True
+    for row in sheet.rows(start):
+        rows.append(np.array(sheet.numbers(row, columns)))
+        is_whole = is_whole and all(_WHOLE.fullmatch(row.cells[at]) for at in columns)
+    values = np.array(rows, np.int64 if is_whole else np.float64)
+    texts = [at for at in range(sheet.width) if not _is_numeric(sheet, [row.cells[at].strip() for row in full])]
+    names = header or [f"column {at + 1}" for at in range(sheet.width)]
+    return _Table(values, [header[at] for at in columns if header], [names[at] or "its index" for at in texts])
+
+
+def _is_numeric(sheet: Sheet, cells: list[str]) -> bool:
+    """The first may be a title or a header. A column with a few strays counts, so that they are refused."""
+    filled = [cell for cell in cells if cell]
+    numeric = [sheet.number(cell) is not None for cell in filled]
+    return sum(numeric) > len(filled) / 2 or not filled or numeric[-1] or (len(filled) == 1 and not cells[-1])
+
+
+def _has_values(sheet: Sheet, row: Row, columns: list[int]) -> bool:
+    """Whether it is a line of the table, sound or not, rather than a title or a header."""
+    cells = [row.cells[at] for at in columns] if len(row.cells) == sheet.width else row.cells
+    filled = [cell for cell in cells if cell.strip()]
+    numeric = sum(sheet.number(cell) is not None for cell in filled)
+    if not filled:  # pandas writes NaN as nothing, and a spreadsheet leaves such a line between title and header.
+        later = sheet.sample[sheet.sample.index(row) + 1 :]
+        return bool(columns and later) and _has_values(sheet, later[0], columns)
+    return numeric > len(filled) / 2 if len(row.cells) == sheet.width else numeric == len(filled)
+
+
+def _is_numbered_header(sheet: Sheet, start: int) -> bool:
+    """pandas names columns 0, 1, 2 and so on. Whole numbers below could be data like them, unless there is an index."""
+    cells, below = [cell.strip() for cell in sheet.sample[start].cells], sheet.sample[start + 1 :]
+    has_index = not cells[0] and len(cells) > 1
+    if not below or cells[has_index:] != [str(at) for at in range(len(cells) - has_index)]:
+        return False
+    if has_index:
+        return True
+    # Where a writer gives each float its point, numbers without one are no floats of its.
+    return not any(_WHOLE.fullmatch(cell) for row in below for cell in row.cells)
+
+
+FORMAT = Format(fallback=read)

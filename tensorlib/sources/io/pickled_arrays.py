@@ -1,0 +1,211 @@
+"""Finds the arrays in a loaded pickle, and says what else in it may hold numbers."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorlib.core.data import Data, Shape
+from tensorlib.core.entry import Entry, Omission, Skipped
+from tensorlib.core.errors import NoNumbersError, SourceError
+from tensorlib.core.meaning import Role
+from tensorlib.semantics.roles import guess_role
+from tensorlib.sources.io import limits
+from tensorlib.sources.io.arrays import Held, Raw, Transposed, checked_shape, item_size, reversed_axes, sparse_matrix
+from tensorlib.sources.io.blobs import Blob, MemoryBlob, blaming
+from tensorlib.sources.io.pickles import Stub, has_objects, numpy_type
+from tensorlib.sources.io.records import fields_of
+from tensorlib.sources.io.trees import File
+
+Rebuild = Callable[[Stub], Entry | None]  # Makes a nameless entry of a stub that is a tensor.
+
+_MODULE_PARTS = {"_parameters": None, "_buffers": Role.BUFFER, "_modules": None}
+_LEAST_LISTED = 8  # A shorter list of floats is taken for settings, such as Adam's betas.
+_LEAST_BYTES = 2**12  # A shorter byte string is taken for text.
+_SPARSE = ("csr_matrix", "csc_matrix", "coo_matrix", "csr_array", "csc_array", "coo_array")
+
+
+class _Child(NamedTuple):
+    separator: str
+    key: str
+    value: Any
+    role: Role | None = None
+    module: str = ""
+
+
+def entries(file: File, root: Any, operations: int, rebuild: Rebuild) -> list[Entry | Skipped]:
+    """Keys are joined with slashes, and a module's attributes with dots. Past a limit, nothing is given."""
+    # Shared objects are visited once for each path to them, which a small file could make endless.
+    visits_left = 20 * operations + 1000
+    enclosing: set[int] = set()
+
+    def visit(count: int) -> None:
+        nonlocal visits_left
+        visits_left -= count
+        if visits_left < 0:
+            raise SourceError(f"{file.name} is past the limit on repeated references. Save a plain dict of arrays.")
+
+    def walk(child: _Child, name: str) -> Iterator[Entry | Skipped]:
+        value = child.value
+        visit(1)
+        if not isinstance(value, Stub | tuple):
+            yield from _plain(file, name, value)
+            return
+        if id(value) in enclosing:
+            return
+        limits.check(file.name, "nesting", len(enclosing), limits.NESTING)
+        try:
+            with blaming(file.name):
+                found = _listed_floats(file, value, visit) or _tensors(file, value, rebuild)
+        except SourceError as error:
+            visit(0)
+            yield file.without(name or "its array", error)
+            return
+        for item in found:
+            if isinstance(item, Entry):
+                item.name = "/".join(filter(None, [name, item.name]))
+                item.role, item.module, item.is_in_saved_order = item.role or child.role, child.module, True
+            yield item
+        enclosing.add(id(value))
+        for inner in () if found else _children(value):
+            yield from walk(inner, f"{name}{inner.separator}{inner.key}" if name and inner.key else name or inner.key)
+        enclosing.discard(id(value))
+
+    return list(walk(_Child("", "", root), ""))
+
+
+def _plain(file: File, name: str, value: Any) -> Iterator[Entry | Skipped]:
+    if isinstance(value, float) and math.isnan(value):
+        if guess_role(name) is Role.LOSS:
+            yield Entry(name, Held(np.array(value), (file.blob,)), is_incidental=True)
+        else:  # Such as the marker for missing values that scikit-learn keeps.
+            yield file.without(name, "is a lone NaN, which is taken for a setting.", Omission.HARMLESS)
+    size = value.size if isinstance(value, Blob) else len(value) if isinstance(value, bytes) else 0
+    if size >= _LEAST_BYTES:
+        yield file.without(name or "its content", f"is {size:,} bytes in a form of their own. Save them as an array.")
+
+
+def _listed_floats(file: File, value: Any, visit: Callable[[int], None]) -> list[Entry | Skipped]:
+    """A list of numbers, or of such lists of one length, as `tolist` gives."""
+    level, shape = [value], list[int]()
+    while level and all(_is_list(one) for one in level) and len(shape) < limits.RANK:
+        rows = [one if isinstance(one, tuple) else one.items for one in level]
+        if len({len(row) for row in rows}) > 1:
+            return []
+        visit(len(rows) * len(rows[0]))
+        level = [item for row in rows for item in row]
+        shape.append(len(rows[0]))
+    kinds = set(map(type, level))
+    if float not in kinds or kinds - {float, int}:
+        return []
+    values = np.array(level, np.float64).reshape(shape)
+    if values.size < _LEAST_LISTED and not np.isnan(values).any():
+        return []
+    return [Entry("", Held(values, (file.blob,)), note="Saved as a list of numbers.", is_incidental=True)]
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, tuple) or (isinstance(value, Stub) and value.name == "list")
+
+
+def _tensors(file: File, value: Stub | tuple[Any, ...], rebuild: Rebuild) -> list[Entry | Skipped]:
+    if isinstance(value, tuple) or value.name in ("dict", "list"):
+        return []
+    if value.name.startswith("pandas.") and value.short_name == "DataFrame" and value.state:
+        raise SourceError(
+            f"{file.name} holds a pandas DataFrame, which isn't read from a pickle. Save it with to_csv, "
+            "or save its to_numpy()."
+        )
+    if value.name.startswith("scipy.sparse") and value.short_name in _SPARSE and value.state:
+        return [_sparse(file, value)]
+    if entry := rebuild(value):
+        return [entry]
+    return _numpy(file, value) if value.name.startswith("numpy.") else []
+
+
+def _sparse(file: File, matrix: Stub) -> Entry:
+    def part(stub: Stub) -> Data:
+        (entry,) = _numpy(file, stub)
+        assert isinstance(entry, Entry) and isinstance(entry.content, Data)
+        return entry.content
+
+    state, kind = matrix.state, matrix.short_name[:3]
+    keys = ("row", "col") if kind == "coo" else ("indptr", "indices")
+    indices = [part(stub) for stub in state.get("coords") or map(state.get, keys)]
+    shape = checked_shape(file.name, state.get("_shape"))
+    return Entry("", sparse_matrix(kind, shape, part(state.get("data")), indices), note="Stored sparse.")
+
+
+def _children(value: Stub | tuple[Any, ...]) -> Iterator[_Child]:
+    if isinstance(value, tuple):
+        value = Stub("list", items=list(value))
+    if value.short_name == "_reconstruct" and isinstance(value.state, tuple):  # An array of objects.
+        items = value.state[-1].items
+        value = Stub("dict", pairs=[("", items[0])]) if value.state[1] == () else Stub("list", items=items)
+    for key, child in [*value.pairs, *enumerate(value.items or (value.args if isinstance(value.args, tuple) else ()))]:
+        yield _Child("/", str(key) if isinstance(key, str | int | float) else "key", child)
+    state = value.state
+    if isinstance(state, tuple) or (isinstance(state, Stub) and not state.pairs):
+        yield _Child("/", "", state)
+    if not isinstance(state, Stub) or value.name == "collections.OrderedDict":
+        return
+    is_eager = isinstance(state.get("_modules"), Stub)
+    for part, role in _MODULE_PARTS.items() if is_eager else ():
+        for key, child in getattr(state.get(part), "pairs", []):
+            yield _Child(".", str(key) if isinstance(key, str) else "key", child, role, value.short_name)
+    is_module = is_eager or value.name.startswith("__torch__")
+    for key, child in state.pairs:
+        if isinstance(key, str) and not (is_eager and key in _MODULE_PARTS):
+            yield _Child("." if is_module else "/", key, child, None, value.short_name if is_module else "")
+
+
+def _numpy(file: File, stub: Stub) -> list[Entry | Skipped]:
+    mask, axes = None, None
+    if stub.short_name == "_reconstruct":
+        shape, described, fortran, content = stub.state[-4:]
+    elif stub.short_name == "_mareconstruct":
+        shape, described, fortran, content, mask = stub.state[1:6]
+    elif stub.short_name == "_frombuffer":
+        content, described, shape, order, *axes = stub.args
+        fortran = order == "F"
+    elif stub.short_name == "scalar":
+        (described, content), shape, fortran = stub.args, (), False
+    else:
+        return []
+    if has_objects(described) or (isinstance(content, Stub) and content.name == "list"):
+        return []
+    dtype, shape = numpy_type(described), checked_shape(file.name, shape)
+    stored = shape[::-1] if fortran else shape
+
+    def ordered(data: Data) -> Data:
+        if axes and axes[0]:
+            return Transposed(data, checked_shape(file.name, axes[0]))
+        return reversed_axes(data, len(shape)) if fortran else data
+
+    if dtype.names:
+        return list(fields_of(file, as_blob(file.blob, content), 0, dtype, stored, ordered))
+    if dtype.kind not in "biufc" and not isinstance(described.args[0], Stub):
+        if not shape:
+            return []
+        raise NoNumbersError(f"{file.name} holds an array of {'text' if dtype.kind in 'US' else dtype}, not numbers.")
+    values = Entry("", ordered(_filling(file.blob, content, stored, dtype.name, dtype.byteorder == ">")))
+    if mask is None:
+        return [values]
+    values.note, values.is_incidental = "A masked array. These values include the masked ones.", True
+    return [values, Entry("mask", ordered(_filling(file.blob, mask, stored, "bool", False)), is_incidental=True)]
+
+
+def as_blob(blob: Blob, content: Any) -> Blob:
+    if isinstance(content, Blob):
+        return content
+    held = MemoryBlob(blob.name, content.encode("latin-1") if isinstance(content, str) else content, blob.stamp)
+    held.durable = blob.durable
+    return held
+
+
+def _filling(blob: Blob, content: Any, shape: Shape, dtype: str, big_endian: bool) -> Data:
+    own = as_blob(blob, content)
+    if math.prod(shape) * item_size(dtype) != own.size:
+        raise ValueError("an array's bytes don't fit its shape")
+    return Raw(own, 0, shape, dtype, big_endian)

@@ -1,0 +1,1 @@
+"""Works out the real values of quantised weights, piece by piece."""

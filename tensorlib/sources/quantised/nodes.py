@@ -1,0 +1,87 @@
+"""The ONNX nodes that say how a constant is quantised."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tensorlib.core.data import Data
+from tensorlib.core.entry import Entry, Real
+from tensorlib.core.meaning import Layout, Role
+from tensorlib.sources.io.arrays import Reshaped
+from tensorlib.sources.quantised.arithmetic import Combined, Spread, affine, spread_over, turned, unpacked
+from tensorlib.sources.quantised.marking import MISFITS, UNKNOWN
+
+
+class Node(NamedTuple):
+    operation: str
+    inputs: list[str]
+    outputs: list[str]
+    numbers: Mapping[str, int]  # Its attributes that are whole numbers.
+
+
+# Which input has the codes, with the scale and the zero point after it, and the axis of their channels.
+_AFFINE = {"DequantizeLinear": (0, 1), "QLinearConv": (3, 0), "QLinearMatMul": (3, -1), "QGemm": (3, 0)}
+_BIASES = {"QLinearConv": 8, "QGemm": 6}
+
+
+def mark(node: Node, constants: Mapping[str, Entry]) -> None:
+    if node.operation not in (*_AFFINE, "MatMulNBits"):
+        return
+    given = [constants.get(name) for name in node.inputs] + [None] * 9
+    place = _AFFINE[node.operation][0] if node.operation in _AFFINE else 1
+    codes = given[place]
+    if codes is None:
+        return
+    try:
+        if any(name and name not in constants for name in node.inputs[place + 1 : place + 3]):
+            raise ValueError("the graph computes the scale")
+        own = [entry for entry in given[place + 1 : place + 3] if entry]
+        ending = re.search(r"(_quantized|_Q[248](G[0-9]+)?|)$", codes.name)
+        assert ending is not None
+        if node.operation == "MatMulNBits":
+            if given[4]:
+                raise ValueError("its columns are shuffled")
+            data, packing = (
+                _blockwise(node, *map(_data, (codes, *own))),
+                f"ONNX MatMulNBits, {node.numbers.get('bits', 4)} bits",
+            )
+            codes.real = Real(data, packing, tuple(own), (ending[0], ""), Role.WEIGHT, Layout.LAST_IN_OUT)
+            return
+        axis = node.numbers.get("axis", _AFFINE[node.operation][1])
+        axis = axis if node.operation != "QGemm" or node.numbers.get("transB") else -1
+        data = _affine(_data(codes), [_data(entry) for entry in own], axis, node.numbers.get("block_size", 0))
+        codes.real = Real(data, f"{_data(codes).dtype} with scales", tuple(own), (ending[0], ""))
+        if node.operation in _BIASES and (bias := given[_BIASES[node.operation]]) and (of_input := given[1]):
+            _mark_bias(bias, _data(of_input), _data(own[0]))
+    except MISFITS:
+        codes.real = UNKNOWN
+
+
+def _data(entry: Entry) -> Data:
+    assert isinstance(entry.content, Data)
+    return entry.content
+
+
+def _affine(codes: Data, factors: list[Data], axis: int, block: int) -> Data:
+    shape = codes.shape or (1,)
+    spread = [spread_over(shape, one, axis % len(shape), [block] if block else []) for one in factors]
+    return Reshaped(affine(Reshaped(codes, shape), *spread), codes.shape)
+
+
+def _mark_bias(bias: Entry, of_input: Data, of_weight: Data) -> None:
+    """Its scale is the product of the input's and the weight's."""
+    codes = _data(bias)
+    scale = Combined(lambda a, b: a * b, *(spread_over(codes.shape, one, 0) for one in (of_input, of_weight)))
+    bias.real = Real(affine(codes, scale), "int32 with scales", (), ("_quantized", ""), Role.BIAS)
+
+
+def _blockwise(node: Node, packed: Data, scales: Data, zeros: Data | None = None) -> Data:
+    inputs, outputs, block = (node.numbers[key] for key in ("K", "N", "block_size"))
+    bits, shape = node.numbers.get("bits", 4), (outputs, inputs)
+    codes = unpacked(Reshaped(packed, (outputs, packed.size // outputs)), bits, inputs)
+    if zeros is None:
+        middle = 2.0 ** (bits - 1)
+        return turned(affine(Combined(lambda code: code - middle, codes), Spread(scales, shape, (1, block))))
+    if zeros.dtype == "uint8":
+        zeros = unpacked(Reshaped(zeros, (outputs, zeros.size // outputs)), bits, -(-inputs // block))
+    return turned(affine(codes, Spread(scales, shape, (1, block)), Spread(zeros, shape, (1, block))))

@@ -1,0 +1,274 @@
+"""The ways that libraries store a quantised weight as several tensors, each told by their names and shapes."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tensorlib.core.data import Array, Data
+from tensorlib.core.entry import Entry, Real
+from tensorlib.core.meaning import Layout, Role
+from tensorlib.sources.io.arrays import Decoded, Reshaped, Transposed, checked_shape, item_size
+from tensorlib.sources.io.torch_tensors import QUANTISED
+from tensorlib.sources.quantised.arithmetic import (
+    Combined,
+    Spread,
+    affine,
+    four_bit_floats,
+    powers_of_two,
+    spread_over,
+    turned,
+    unpacked,
+)
+
+_AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
+_MOST_STATE_BYTES = 2**16
+_SCALES = ("_scale_inv", "_scale", "_scales", "_scaler", ".scale", "/scale")
+_ZEROS = ("_zero_point", "_zero_points", "_zp", "_zero", "_zeros", ".zero_point", "/zero_point")
+_PACKED_MODULE = re.compile(r"(.*?)(\.?_packed_params.*/|/(?=10$))([0-9]+)")
+
+
+@dataclass
+class Stored:
+    """A tensor that may be a quantised weight. Those beside it that a scheme asks for become its parts."""
+
+    name: str
+    entry: Entry
+    data: Data
+    beside: Mapping[str, Entry]
+    settings: Callable[[], Mapping[str, Any]]
+    parts: list[Entry] = field(default_factory=list)
+
+    @property
+    def layer(self) -> str:
+        """Its name up to the last word."""
+        return re.sub(r"[^./]*$", "", self.name)
+
+    def part(self, *names: str) -> Data | None:
+        for name in names:
+            if (entry := self.beside.get(name)) and isinstance(entry.content, Data) and entry is not self.entry:
+                self.parts.append(entry)
+                return entry.content
+        return None
+
+    def needed(self, name: str) -> Data:
+        if (data := self.part(name)) is None:
+            raise KeyError(name)
+        return data
+
+    def block_sizes(self) -> list[int]:
+        """Those that the settings mention."""
+        settings = self.settings()
+        groups = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+        sizes = [
+            own.get(key)
+            for own in (settings, *groups)
+            for key in ("weight_block_size", "block_structure", "group_size")
+        ]
+        return [
+            one
+            for size in sizes
+            for one in (size if isinstance(size, list) else [size])
+            if type(one) is int and one > 0
+        ]
+
+    def real(self, data: Data, packing: str, ending: tuple[str, str] = ("", ""), is_linear: bool = False) -> Real:
+        """`is_linear` says that the library made a linear layer of it, whatever it was."""
+        layout = Layout.OUT_IN if is_linear else None
+        if is_linear and len(data.shape) == 2 and self.settings()["has_transposed_matrices"]:
+            data, layout = turned(data), Layout.IN_OUT
+        role = (
+            Role.WEIGHT
+            if self.entry.role is Role.UNKNOWN and (ending[0] or is_linear) and len(data.shape) > 1
+            else None
+        )
+        return Real(data, packing, tuple(self.parts), ending, role, layout)
+
+
+def bitsandbytes_4_bits(stored: Stored) -> Real | None:
+    described = stored.part(*(f"{stored.name}.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")))
+    if described is None or described.size > _MOST_STATE_BYTES:
+        return None
+    state = json.loads(described.read().tobytes())
+    shape, absmax = checked_shape(stored.name, state["shape"]), stored.needed(f"{stored.name}.absmax")
+    if "nested_offset" in state:  # The scales are quantised in turn.
+        codes = _looked_up(absmax, stored.needed(f"{stored.name}.nested_quant_map"))
+        outer = Spread(stored.needed(f"{stored.name}.nested_absmax"), absmax.shape, (state["nested_blocksize"],))
+        offset = np.float32(state["nested_offset"])
+        absmax = Combined(lambda code, scale: code * scale + offset, codes, outer)
+    count = math.prod(shape)
+    # The bytes may be stored under any type, and the high half of each comes first.
+    per_word = 2 * item_size(stored.data.dtype)
+    halves = unpacked(Reshaped(stored.data, (stored.data.size, 1)), 4, per_word, order=(1, 0))
+    codes = _looked_up(Reshaped(halves, (count,)), stored.needed(f"{stored.name}.quant_map"))
+    flat = affine(codes, Spread(absmax, (count,), (state["blocksize"],)))
+    return stored.real(Reshaped(flat, shape), f"bitsandbytes {state['quant_type'].upper()}", is_linear=True)
+
+
+def _looked_up(codes: Data, table: Data) -> Data:
+    values = cache(table.read)
+    return Combined(lambda code: values()[code], codes)
+
+
+def bitsandbytes_8_bits(stored: Stored) -> Real | None:
+    largest = stored.part(f"{stored.layer}SCB") if stored.data.dtype == "int8" else None
+    if largest is None:
+        return None
+    order = stored.part(f"{stored.layer}weight_format")
+    if order is not None and order.read().item() != 0:
+        raise ValueError("its rows are shuffled for a GPU")
+    scale = spread_over(stored.data.shape, Combined(lambda values: values / 127, largest), 0)
+    return stored.real(affine(stored.data, scale), "bitsandbytes int8", is_linear=True)
+
+
+def gptq_or_awq(stored: Stored) -> Real | None:
+    if not stored.name.endswith("qweight") or stored.data.dtype != "int32":
+        return None
+    settings, packed = stored.settings(), stored.data
+    scales, zeros = stored.needed(f"{stored.layer}scales"), stored.needed(f"{stored.layer}qzeros")
+    (groups, outputs), order = scales.shape, stored.part(f"{stored.layer}g_idx")
+    bits, spare = divmod(32 * zeros.shape[1], outputs)
+    kind = str(settings.get("checkpoint_format") or settings.get("format") or settings.get("version") or "").lower()
+    if spare or zeros.shape[0] != groups or re.search("marlin|gemv|bitblas", kind):
+        return None
+    # Only the packed numbers are held whole to be transposed, and they take an eighth of the memory.
+    if packed.shape[1] == outputs:
+        packing, inputs = "GPTQ", order.size if order else 32 * packed.shape[0] // bits
+        codes = unpacked(turned(packed), bits, inputs)
+        origins = _gptq_zeros(unpacked(zeros, bits, outputs), bits, kind)
+    elif bits == 4 and packed.shape[1] == zeros.shape[1]:
+        packing, codes = "AWQ", _awq_rows(turned(packed))
+        origins = unpacked(zeros, 4, outputs, _AWQ_ORDER)
+    else:
+        return None
+    scale, zero = (spread_over(codes.shape, turned(one), 0, stored.block_sizes(), order) for one in (scales, origins))
+    return stored.real(affine(codes, scale, zero), f"{packing}, {bits} bits", ("qweight", "weight"), is_linear=True)
+
+
+def _gptq_zeros(zeros: Data, bits: int, kind: str) -> Data:
+    """The first version of the format stores each less one. A symmetric weight shows its version without settings."""
+
+    @cache
+    def lost() -> int:
+        return int("v2" not in kind and (kind == "gptq" or not np.all(zeros.read() == 2 ** (bits - 1))))
+
+    return Combined(lambda zero: (zero + lost()) & (2**bits - 1), zeros)
+
+
+def _awq_rows(words: Data) -> Data:
+    """Each row of words holds eight rows of the weight."""
+    shifts = 4 * np.array(_AWQ_ORDER, np.int32)[:, None]
+
+    def decode(rows: Array) -> Array:
+        return ((rows[:, None, :] >> shifts) & 15).astype(np.uint8)
+
+    return Decoded(words, (8 * words.shape[0], words.shape[1]), "uint8", decode)
+
+
+def compressed_tensors(stored: Stored) -> Real | None:
+    if not stored.name.endswith("weight_packed"):
+        return None
+    weight, ending = stored.name.removesuffix("_packed"), ("_packed", "")
+    scales = stored.needed(f"{weight}_scale")
+    if stored.data.dtype == "uint8":
+        return _four_bit_floats(stored, scales, stored.part(f"{weight}_global_scale"), np.divide, ending)
+    shape = checked_shape(stored.name, stored.needed(f"{weight}_shape").read().tolist())
+    bits = next(bits for bits in (4, 8, 2, 3, 5, 6, 7, 1) if -(-shape[-1] * bits // 32) == stored.data.shape[-1])
+    # Weights and packed zero points are both shifted to be unsigned.
+    middle = np.float32(2 ** (bits - 1))
+    codes = Combined(lambda code: code - middle, unpacked(stored.data, bits, shape[-1]))
+    zeros, order = stored.part(f"{weight}_zero_point"), stored.part(f"{weight}_g_idx")
+    if zeros and zeros.dtype == "int32":
+        zeros = Combined(lambda zero: zero - middle, turned(unpacked(turned(zeros), bits, shape[0])))
+    scale = spread_over(codes.shape, scales, 0, stored.block_sizes(), order)
+    zero = zeros and spread_over(codes.shape, zeros, 0, stored.block_sizes(), order)
+    return stored.real(affine(codes, scale, zero), f"compressed-tensors, {bits} bits", ending)
+
+
+def _four_bit_floats(
+    stored: Stored, scales: Data, overall: Data | None, apply: Callable[..., Array], ending: tuple[str, str]
+) -> Real | None:
+    codes, is_mx = four_bit_floats(stored.data), scales.dtype in ("uint8", "float8_e8m0fnu")
+    if not is_mx and overall is None:
+        return None
+    scales = powers_of_two(scales) if scales.dtype == "uint8" else scales
+    scale: Data = Spread(scales, codes.shape, (*(1,) * (len(codes.shape) - 1), 32 if is_mx else 16))
+    if overall:
+        scale = Combined(apply, scale, spread_over(codes.shape, overall, 0))
+    return stored.real(affine(codes, scale), "MXFP4" if is_mx else "NVFP4", ending)
+
+
+def model_optimizer_4_bits(stored: Stored) -> Real | None:
+    overall = stored.part(f"{stored.name}_scale_2") if stored.data.dtype == "uint8" else None
+    if overall is None:
+        return None
+    return _four_bit_floats(stored, stored.needed(f"{stored.name}_scale"), overall, np.multiply, ("", ""))
+
+
+def mxfp4_blocks(stored: Stored) -> Real | None:
+    found = re.fullmatch(r"(.*)([._])blocks", stored.name)
+    if not found or stored.data.dtype != "uint8" or stored.data.shape[-1] != 16:
+        return None
+    *outer, count, _ = stored.data.shape
+    codes = four_bit_floats(Reshaped(stored.data, (*outer, 16 * count)))
+    scales = powers_of_two(stored.needed(f"{found[1]}{found[2]}scales"))
+    data = affine(codes, Spread(scales, codes.shape, (*(1,) * len(outer), 32)))
+    if found[2] == "_" and len(outer) == 2:  # Transformers keeps its experts as inputs by outputs.
+        data = Transposed(data, (0, 2, 1))
+    return stored.real(data, "MXFP4", (f"{found[2]}blocks", ""))
+
+
+def scaled(stored: Stored) -> Real | None:
+    """Whole numbers or small floats, one to a byte, with a scale for the tensor, each channel or each block."""
+    codes, entry = stored.data, stored.entry
+    if not codes.dtype.startswith(("int8", "uint8", "float8", "int4", "uint4", "float4")):
+        return None
+    ending = next((end for end in ("_quantized", "._data") if stored.name.endswith(end)), "")
+    weight = stored.name.removesuffix(ending)
+    of_layer = (
+        [stored.layer + word for word in ("scale_weight", "scales", "scale")] if entry.role is Role.WEIGHT else []
+    )
+    scales = stored.part(*(weight + end for end in (*_SCALES, "._scale")), *of_layer)
+    if scales is None or stored.settings()["quantization_bit"] == 4:
+        return None
+    zeros = stored.part(*(weight + end for end in _ZEROS), *([f"{stored.layer}zero_point"] if of_layer else []))
+    if codes.dtype == "uint8" and zeros is None:  # Such bytes usually hold several numbers each.
+        return None
+    scales = powers_of_two(scales) if scales.dtype == "uint8" else scales
+    if entry.label and entry.module and re.search("(kernel|embeddings)$", stored.name):  # Keras divides.
+        scales = Combined(np.reciprocal, scales)
+    axis = -1 if entry.layout is Layout.LAST_IN_OUT else 1 if entry.layout is Layout.IN_OUT else 0
+    likely = [*stored.block_sizes(), *([128] if stored.parts[0].name.endswith("_inv") else [])]
+    order = stored.part(f"{weight}_g_idx")
+    scale, zero = (one and spread_over(codes.shape, one, axis, likely, order) for one in (scales, zeros))
+    assert scale is not None
+    return stored.real(affine(codes, scale, zero), f"{codes.dtype} with scales", (ending, ""))
+
+
+def packed_module(stored: Stored) -> Real | None:
+    """PyTorch's quantised modules keep their weight, and after it their bias, by number."""
+    found = _PACKED_MODULE.fullmatch(stored.name)
+    if stored.entry.note != QUANTISED or not found or "_all_weight_values" in stored.name:
+        return None
+    dot = "." if found[1] and not found[1].endswith("/") else ""
+    following = str(int(found[3]) + 1)
+    if (bias := stored.beside.get(found[1] + found[2] + following)) and isinstance(bias.content, Data):
+        bias.real = Real(bias.content, "", ending=(found[2] + following, f"{dot}bias"), role=Role.BIAS)
+    return Real(stored.data, "PyTorch's int8", ending=(found[2] + found[3], f"{dot}weight"), role=Role.WEIGHT)
+
+
+SCHEMES = (
+    packed_module,
+    bitsandbytes_4_bits,
+    bitsandbytes_8_bits,
+    gptq_or_awq,
+    compressed_tensors,
+    model_optimizer_4_bits,
+    mxfp4_blocks,
+    scaled,
+)

@@ -1,0 +1,127 @@
+"""The files that a visitor has dropped. They are kept in that visitor's state, and so are private."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import streamlit as st
+from streamlit.runtime.uploaded_file_manager import UploadedFile
+
+from tensorlib.core.errors import NoTensorsError, TensorlibError
+from tensorlib.core.run import Run
+from tensorlib.core.text import displayable, plural, size_text
+from tensorlib.sources import opening
+from tensorlib.sources.io.trees import RawLayout
+from tensorlib.ui import params, runs, server
+from tensorlib.ui.markdown import code
+
+_MANIFEST = ".dropped.json"  # drop.js adds it. It lists every path, since a file may be refused on its way.
+
+
+@dataclass
+class Drop:
+    folder: str  # The one that they all came in, if there is one.
+    files: dict[str, UploadedFile]  # By their paths within it.
+    lost: list[str]
+    _runs: dict[RawLayout | None, Run] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return self.folder or (
+            next(iter(self.files)) if len(self.files) == 1 else plural(len(self.files), "dropped file")
+        )
+
+    def run(self, raw: RawLayout | None) -> Run:
+        if raw not in self._runs:
+            contents = {path: (file.file_id, file.getvalue()) for path, file in self.files.items()}
+            self._runs = {raw: opening.open_uploads(self.title, contents, raw, self.folder, self.lost).dequantised()}
+        return self._runs[raw]
+
+
+def current() -> Drop | None:
+    return cast(Drop | None, st.session_state.get("drop"))
+
+
+def opened() -> Run:
+    if (drop := current()) is None:
+        raise TensorlibError(
+            "This link is to dropped files, which only their own visitor sees. Drop them again, or choose a run."
+        )
+    return drop.run(runs.raw_layout())
+
+
+def uploaders() -> None:
+    """They are replaced by empty ones after each drop, so that the next is told from the last."""
+    turn = st.session_state.get("drops", 0)
+    how: dict[str, Any] = {"on_change": _take, "label_visibility": "collapsed"}
+    with st.container(key="dropper"):
+        st.caption("Drop files or a folder anywhere on the page.")
+        st.file_uploader("Files", accept_multiple_files=True, key=f"files_{turn}", **how)
+        with st.expander("Choose a folder", type="compact"):
+            st.file_uploader("Folder", accept_multiple_files="directory", key=f"folder_{turn}", **how)
+    if drop := current():
+        size = size_text(sum(file.size for file in drop.files.values()))
+        with st.container(horizontal=True, wrap=False, vertical_alignment="center"):
+            st.caption(f"Dropped: {code(drop.title)}, {plural(len(drop.files), 'file')}, {size}", width="stretch")
+            st.button(":material/delete:", help="Remove the dropped files", type="tertiary", on_click=_remove)
+
+
+def _take() -> None:
+    turn = st.session_state.get("drops", 0)
+    arrived = [*(st.session_state.get(f"files_{turn}") or ()), *(st.session_state.get(f"folder_{turn}") or ())]
+    if not arrived:
+        return
+    st.session_state["drops"] = turn + 1
+    drop, before = of_files(arrived), current()
+    # Labels, a config or a model's external data are of use only beside what was dropped before.
+    if before and not drop.folder and not drop.lost and _holds_no_tensors(drop):
+        drop = Drop(before.folder, before.files | drop.files, before.lost)
+    _keep(drop, [*arrived, *(before.files.values() if before else ())])
+    params.start_over(run=runs.UPLOAD)
+
+
+def _holds_no_tensors(drop: Drop) -> bool:
+    try:
+        drop.run(None)
+    except NoTensorsError:
+        return True
+    except TensorlibError:
+        return all(path.endswith((".data", "_data")) for path in drop.files)
+    return False
+
+
+def _remove() -> None:
+    drop = current()
+    _keep(None, list(drop.files.values()) if drop else [])
+    if params.get("run") == runs.UPLOAD:
+        params.start_over()
+
+
+def _keep(drop: Drop | None, held: Sequence[UploadedFile]) -> None:
+    st.session_state["drop"] = drop
+    kept = {file.file_id for file in drop.files.values()} if drop else set()
+    server.free_uploads([file.file_id for file in held if file.file_id not in kept])
+
+
+def of_files(files: Sequence[UploadedFile]) -> Drop:
+    """Files of one name stay apart."""
+    by_path: dict[str, UploadedFile] = {}
+    promised: list[str] = []
+    for at, file in enumerate(files):
+        if file.name == _MANIFEST:
+            with suppress(ValueError, TypeError, RecursionError):
+                promised = [_plain(str(path)) for path in json.loads(file.getvalue())]
+        else:
+            path = _plain(file.name)
+            by_path[f"copy_{at}/{path}" if path in by_path else path] = file
+    lost = [path for path in promised if path not in by_path]
+    tops = {path.partition("/")[0] if "/" in path else "" for path in [*by_path, *lost]}
+    folder = tops.pop() if len(tops) == 1 else ""
+    start = len(folder) + 1 if folder else 0
+    return Drop(folder, {path[start:]: file for path, file in by_path.items()}, [path[start:] for path in lost])
+
+
+def _plain(name: str) -> str:
+    return displayable(name).replace("\\", "/").removeprefix("./").lstrip("/")
