@@ -64,13 +64,15 @@ def get(
     """`compute(*args)`, for a function that depends on its arguments alone. `stage` is its part of a longer bar."""
     key = key_of(compute, args)
     try:
-        return cast(Result, _remembered(key, []))
+        result = cast(Result, _remembered(key, []))
     except _NotThereError:
         result = waiting(
             key, lambda report: compute(*(report if arg is PROGRESS else arg for arg in args)), doing, stage
         )
         _remembered(key, [result])
-        return result
+    if stage[0] and stage[1] == 1:
+        st.session_state["status"].empty()
+    return result
 
 
 def waiting(key: str, work: Callable[[Progress], Result], doing: str, stage: tuple[float, float] = (0, 1)) -> Result:
@@ -79,6 +81,8 @@ def waiting(key: str, work: Callable[[Progress], Result], doing: str, stage: tup
     def show(share: float) -> None:  # Drawing is also where Streamlit stops a script that is out of date.
         shown.append(status.progress(stage[0] + share * (stage[1] - stage[0]), f"{doing}…"))
 
+    if stage[0]:  # Each stage may be too short to show itself, and the whole still long.
+        show(0)
     try:
         return cast(Result, jobs.wait_for(key, work, show))
     finally:

@@ -50,7 +50,7 @@ def test_a_dropped_file_is_shown_at_once_and_on_every_page(page, url, tmp_path):
 
 def test_a_dropped_folder_has_steps(page, url, tmp_path):
     save_all(tmp_path / "dump", {"step_1/w": [1, 2], "step_7/w": [3, 4]})
-    visit(page, f"{url}/histograms").get_by_text("Drop a folder").click()
+    visit(page, f"{url}/histograms").get_by_text("Choose a folder").click()
     expect(main_of(drop(page, tmp_path / "dump", 1))).to_contain_text("min 3 · max 4")
 
 

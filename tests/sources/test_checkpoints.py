@@ -31,7 +31,8 @@ places = {"rows": Shard(0), "columns": Shard(1), "copied": Replicate()}
 state = {name: distribute_tensor(whole, mesh, [place]) for name, place in places.items()}
 state["one_row"] = distribute_tensor(whole[:1].bfloat16(), mesh, [Shard(0)])
 for step in 10, 20:
-    checkpoint.save({"model": state, "step": torch.tensor(step), "name": "a"}, checkpoint_id=f"{folder}/run/step_{step}")
+    everything = {"model": state, "step": torch.tensor(step), "name": "a"}
+    checkpoint.save(everything, checkpoint_id=f"{folder}/run/step_{step}")
 torch.save(state, f"{folder}/rank{rank}.pt")
 dist.destroy_process_group()
 """
@@ -120,7 +121,7 @@ def test_optimizer_state_gets_its_parameters_names_only_where_they_can_be_told(h
 
 
 @pytest.mark.slow
-def test_a_trainers_folder(cli, tmp_path):
+def test_a_trainers_folder(cli, capsys, tmp_path):
     import transformers
 
     torch.manual_seed(0)
@@ -140,6 +141,7 @@ def test_a_trainers_folder(cli, tmp_path):
         model, transformers.TrainingArguments(tmp_path, report_to=[], **how), train_dataset=data, eval_dataset=data
     )
     trainer.train()
+    capsys.readouterr()
     run = tensorlib.open(tmp_path)
 
     for key, asked in {"loss": ["loss"], "grad_norm": ["gradient_norm"], "eval_loss": ["loss", "eval"]}.items():

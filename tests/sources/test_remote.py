@@ -102,7 +102,6 @@ def test_a_checkpoint_opens_in_few_requests(put, monkeypatch):
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counting)
     run = tensorlib.open("s3://runs/many.pt")
     assert len(run.names()) == 200
-    print(calls)
     assert 0 < len(calls) < 20
     assert run.read("w150").min() == 150
 

@@ -21,7 +21,7 @@ _PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib")
 
 def matches(path: str, head: bytes) -> bool:
     # Protocols 0 and 1 have no mark of their own.
-    is_old = path.lower().endswith((*_PICKLE_SUFFIXES, ".p")) and head[:1] in b"(c]}"
+    is_old = path.lower().endswith((*_PICKLE_SUFFIXES, ".p")) and re.match(rb"[(c\]}][^\0]", head) is not None
     return is_old or (head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5"))
 
 

@@ -5,7 +5,7 @@ import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 from tensorlib.core.errors import CutShortError, DamagedError, SourceError
 from tensorlib.sources.io import limits
@@ -17,6 +17,14 @@ _PIECE = 2**22
 
 
 def members(blob: Blob) -> HeldTree:
+    listed = _directory(blob) if blob.slow else _directory.__wrapped__(blob)
+    tree = HeldTree(blob.name, {_path(info): partial(_member, blob, info) for info in listed})
+    tree.remote = blob.slow
+    return tree
+
+
+@lru_cache(maxsize=1)  # An archive is looked into to tell its kind, and then again to read it.
+def _directory(blob: Blob) -> list[zipfile.ZipInfo]:
     with blob.stream() as stream:
         try:
             archive = zipfile.ZipFile(stream)
@@ -27,9 +35,7 @@ def members(blob: Blob) -> HeldTree:
             ) from error
     listed = [info for info in archive.infolist() if not info.is_dir()]
     limits.check(blob.name, "members of an archive", len(listed), limits.TENSORS_PER_FILE)
-    tree = HeldTree(blob.name, {_path(info): partial(_member, blob, info) for info in listed})
-    tree.remote = blob.slow
-    return tree
+    return listed
 
 
 def _path(info: zipfile.ZipInfo) -> str:

@@ -89,6 +89,8 @@ def _plain(file: File, name: str, value: Any) -> Iterator[Entry | Skipped]:
 def _listed_floats(file: File, value: Any, visit: Callable[[int], None]) -> list[Entry | Skipped]:
     """A list of numbers, or of such lists of one length, as `tolist` gives."""
     level, shape = [value], list[int]()
+    if _is_array_of_objects(value):
+        level, shape = value.state[-1].items, list(checked_shape(file.name, value.state[1]))
     while level and all(_is_list(one) for one in level) and len(shape) < limits.RANK:
         rows = [one if isinstance(one, tuple) else one.items for one in level]
         if len({len(row) for row in rows}) > 1:
@@ -103,6 +105,11 @@ def _listed_floats(file: File, value: Any, visit: Callable[[int], None]) -> list
     if values.size < _LEAST_LISTED and not np.isnan(values).any():
         return []
     return [Entry("", Held(values, (file.blob,)), note="Saved as a list of numbers.", is_incidental=True)]
+
+
+def _is_array_of_objects(value: Any) -> bool:
+    is_array = isinstance(value, Stub) and value.short_name == "_reconstruct" and isinstance(value.state, tuple)
+    return is_array and _is_list(value.state[-1])
 
 
 def _is_list(value: Any) -> bool:
@@ -140,7 +147,7 @@ def _sparse(file: File, matrix: Stub) -> Entry:
 def _children(value: Stub | tuple[Any, ...]) -> Iterator[_Child]:
     if isinstance(value, tuple):
         value = Stub("list", items=list(value))
-    if value.short_name == "_reconstruct" and isinstance(value.state, tuple):  # An array of objects.
+    if _is_array_of_objects(value):
         items = value.state[-1].items
         value = Stub("dict", pairs=[("", items[0])]) if value.state[1] == () else Stub("list", items=items)
     for key, child in [*value.pairs, *enumerate(value.items or (value.args if isinstance(value.args, tuple) else ()))]:

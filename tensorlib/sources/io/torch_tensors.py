@@ -88,7 +88,7 @@ class Tensors:
     big_endian: bool = False
 
     def entry(self, stub: Stub) -> Entry | None:
-        if not (stub.name.startswith("torch.") and stub.short_name.startswith("_rebuild")):
+        if not (stub.name.startswith("torch.") and stub.short_name.startswith("_rebuild") and stub.args):
             return None
         is_wrapper = stub.short_name == "_rebuild_from_type_v2" and "wrapper_subclass" in stub.args[0].name
         if is_wrapper and stub.args[1].short_name != "DTensor":

@@ -81,6 +81,12 @@ class Spread(Data):
         return spread.reshape(-1)[start - first * width : stop - first * width]
 
 
+def _first(fitting: Iterator[int]) -> int:
+    for found in fitting:
+        return found
+    raise ValueError("the scales don't fit the weight")
+
+
 def blocks_for(shape: Shape, counts: Shape, likely: Sequence[int] = ()) -> Shape:
     """How long the blocks are along each axis, from how many there are. The last along an axis may be shorter."""
 
@@ -88,7 +94,7 @@ def blocks_for(shape: Shape, counts: Shape, likely: Sequence[int] = ()) -> Shape
         if count in (1, size):
             return size // count
         candidates = [*likely, *([] if size % count else [size // count]), *(2**power for power in range(1, 20))]
-        return next(block for block in candidates if -(-size // block) == count)
+        return _first(block for block in candidates if -(-size // block) == count)
 
     return tuple(along(size, count) for size, count in zip(shape, counts, strict=True))
 
@@ -99,7 +105,7 @@ def spread_over(shape: Shape, small: Data, axis: int, likely: Sequence[int] = ()
     if small.size == 1:
         counts = (1,) * len(shape)
     elif len(counts) == 1 and len(shape) > 1:
-        along = next(at % len(shape) for at in (axis, -1, 0) if shape[at] == small.size)
+        along = _first(at % len(shape) for at in (axis, -1, 0) if shape[at] == small.size)
         counts = tuple(size if at == along else 1 for at, size in enumerate(shape))
     elif len(counts) == len(shape) + 1 and counts[-1] == 1:
         counts = counts[:-1]

@@ -13,10 +13,12 @@ from tensorlib.sources.io.torch_tensors import QUANTISED
 from tensorlib.sources.quantised.schemes import SCHEMES, Stored
 
 UNKNOWN = Real(None, "")
-MISFITS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, StopIteration, SourceError)
+MISFITS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, SourceError)
 _WORDS = ("uint8", "int16", "uint16", "int32", "uint32")  # Each may hold several numbers.
 _NARROW = (*_WORDS, "int8", "int4", "uint4", "float8", "float4")
-_PACKED_NAME = re.compile(r"(qweight|_quantized|_packed|packed_kernel|W_q|_Q[248]|_Bnb4|[._]blocks|\._data)$")
+_PACKED_NAME = re.compile(
+    r"(qweight|qdata|int_data|_quantized|_packed|packed_kernel|W_q|_Q[248]|_Bnb4|[._]blocks|\._data)$"
+)
 _SCALE_NAME = re.compile(r"(scale|absmax|quant_|zero|g_idx|codebook)[^./]*$", re.IGNORECASE)
 
 

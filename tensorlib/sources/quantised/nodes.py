@@ -36,7 +36,7 @@ def mark(node: Node, constants: Mapping[str, Entry]) -> None:
         if any(name and name not in constants for name in node.inputs[place + 1 : place + 3]):
             raise ValueError("the graph computes the scale")
         own = [entry for entry in given[place + 1 : place + 3] if entry]
-        ending = re.search(r"(_quantized|_Q[248](G[0-9]+)?|)$", codes.name)
+        ending = re.search(r"(_quantized|(_DQ)?_Q[248](G[0-9]+)?|)$", codes.name)
         assert ending is not None
         if node.operation == "MatMulNBits":
             if given[4]:

@@ -178,7 +178,7 @@ def compressed_tensors(stored: Stored) -> Real | None:
     if stored.data.dtype == "uint8":
         return _four_bit_floats(stored, scales, stored.part(f"{weight}_global_scale"), np.divide, ending)
     shape = checked_shape(stored.name, stored.needed(f"{weight}_shape").read().tolist())
-    bits = next(bits for bits in (4, 8, 2, 3, 5, 6, 7, 1) if -(-shape[-1] * bits // 32) == stored.data.shape[-1])
+    bits, *_ = (bits for bits in (4, 8, 2, 3, 5, 6, 7, 1) if -(-shape[-1] * bits // 32) == stored.data.shape[-1])
     # Weights and packed zero points are both shifted to be unsigned.
     middle = np.float32(2 ** (bits - 1))
     codes = Combined(lambda code: code - middle, unpacked(stored.data, bits, shape[-1]))
