@@ -3,7 +3,7 @@
 import streamlit as st
 
 from tensorlib.analysis.embeddings import matrices, vocabulary
-from tensorlib.ui import cached, controls
+from tensorlib.ui import cached, controls, params
 from tensorlib.ui.markdown import code
 from tensorlib.ui.view import current_view, describe, nothing_here, pick_tensor, toolbar
 from tensorlib.ui.views import embeddings as sections
@@ -16,12 +16,14 @@ if not candidates:
     st.stop()
 
 with toolbar():
-    chosen = pick_tensor(candidates, label="Matrix")
+    embeddings = [tensor.name for tensor in candidates if matrices.is_an_embedding(tensor)]
+    passed_over = bool(params.get("carried") and embeddings) and params.get("tensor") not in embeddings
+    chosen = pick_tensor(candidates, label="Matrix", passed_over=passed_over)
     tensor = matrices.with_items_in_rows(chosen)
     query = controls.text(
-        "Search", "search", clears=["row"], width=200, icon=":material/search:", placeholder="A label"
+        "Search", "search", clears=["row"], width=200, icon=":material/search:", placeholder="A word or a label"
     )
-    method = controls.segments("Map", "map", ["PCA", "t-SNE"], label_visibility="collapsed")
+    method = controls.segments("Map", "map", ["PCA", "t-SNE"], clears=["zoom"], label_visibility="collapsed")
     display = st.popover("Labels and colour", icon=":material/tune:")
 with display:
     read = label_files.choose(

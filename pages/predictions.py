@@ -4,12 +4,16 @@ from tensorlib.ui.view import current_view, nothing_here, toolbar
 from tensorlib.ui.views import predictions
 
 view = current_view()
-with toolbar():
+bar = toolbar()
+with bar:
     chosen = predictions.choose_triplet(view)
-    look = predictions.choose_look(view, chosen[0].task) if chosen else None
+    asked = predictions.choose_reading(view) if chosen else None
 
-if chosen and look:
-    predictions.scores_and_samples(view, *chosen, look)
+if chosen and asked:
+    if found := predictions.scored_or_asked(view, *chosen, asked):
+        with bar:
+            look = predictions.choose_look(view, found.task)
+        predictions.scores_and_samples(view, *chosen, found, look)
 else:
     nothing_here(
         "No tensor here looks like a prediction.",

@@ -3,10 +3,11 @@ import pytest
 from sklearn import metrics as reference
 
 import tensorlib
+from tensorlib.analysis.predictions.forms import Asked
 from tensorlib.core.meaning import TASKS
 from tensorlib.figures import colours, pixels
 from tensorlib.figures.panels import Look, ScoredBatch
-from tensorlib.semantics.task import guess_task, triplets_among
+from tensorlib.semantics.ends import Triplet, ends_among, triplets_among
 
 rng = np.random.default_rng(0)
 
@@ -25,8 +26,8 @@ def score(cli, tmp_path):
 
 def card(look=Look(), **arrays):  # noqa: B008
     run = tensorlib.open(arrays)
-    (triplet,) = triplets_among(run, run.tensors())
-    return ScoredBatch(run, triplet, run.tensor("prediction"), look).card(0)
+    (triplet,) = triplets_among(ends_among(run, run.tensors()))
+    return ScoredBatch(run, triplet, run.tensor("prediction"), Asked(), look).card(0)
 
 
 def test_classification_in_every_form(score):
@@ -61,8 +62,9 @@ def test_an_absent_class_stays_out_of_the_mean(shape, score):
 
 def test_a_mask_of_0_and_255(score):
     target, prediction = np.uint8([[[0, 255, 255, 0]]]), np.uint8([[[0, 255, 0, 0]]])
-    assert score("segmentation", target, prediction)["pixel_accuracy"] == 1
-    assert score("segmentation", target, prediction, "--ignore", "none")["iou"] == pytest.approx([2 / 3, 1 / 2])
+    assert score("segmentation", target, prediction, "--ignore", 255)["pixel_accuracy"] == 1
+    for flags in (), ("--ignore", "none"):
+        assert score("segmentation", target, prediction, *flags)["iou"] == pytest.approx([2 / 3, 1 / 2])
 
 
 def test_depth_holes_are_left_out_and_drawn_as_holes(score):
@@ -99,13 +101,6 @@ def test_shapes_that_do_not_fit_are_both_named(task, score):
     assert "(3, 1, 9, 9)" in message
 
 
-def test_tasks_are_guessed():
-    cases = [((8, 10), "int64"), ((8, 5, 9, 9), "int64"), ((8, 1, 9, 9), "float32"), ((8, 3, 9, 9), "float32")]
-    targets = [(8,), (8, 9, 9), (8, 9, 9), (8, 3, 9, 9)]
-    guesses = [guess_task(shape, "float32", t, dtype) for (shape, dtype), t in zip(cases, targets, strict=True)]
-    assert guesses == list(TASKS)
-
-
 def test_every_class_has_a_colour_of_its_own():
     assert len({colours.class_colour(label) for label in range(1000)}) == 1000
     drawn = card(prediction=np.array([[[300, 44], [0, 0]]])).panels["prediction"]
@@ -124,6 +119,6 @@ def test_inputs_are_denormalised():
 
 def test_the_most_confident_mistake_comes_first():
     run = tensorlib.open({"logits": np.array([[9.0, 0], [0, 1], [0, 5], [1, 0]]), "labels": np.zeros(4, int)})
-    batch = ScoredBatch(run, triplets_among(run, run.tensors())[0], run.tensor("logits"), Look())
+    batch = ScoredBatch(run, Triplet("logits", "labels"), run.tensor("logits"), Asked(), Look())
     assert batch.scores.worst_first.tolist() == [2, 1, 3, 0]
     assert batch.scores.confusion.tolist() == [[0, 0, 2], [0, 1, 2]]

@@ -1,29 +1,32 @@
 """The commands that print what they find."""
 
 from argparse import Namespace
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 
 from tensorlib.analysis import tabulation
 from tensorlib.analysis.compare import comparing
 from tensorlib.analysis.compare.pairing import Rules, Side
 from tensorlib.analysis.embeddings import matrices, vocabulary
 from tensorlib.analysis.predictions import metrics, scoring
+from tensorlib.analysis.predictions.forms import Asked
 from tensorlib.cli.output import as_json, print_json, print_table, progress_bar, say, warn, warn_of
 from tensorlib.core.entry import Omission
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.run import Run
 from tensorlib.core.selection import Selection
-from tensorlib.core.tensor import Tensor, dequantising_remark
+from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import listing, number, plural, shape_text
 from tensorlib.health import checking
 from tensorlib.health.ranking import SEVERITIES, folded
 from tensorlib.health.rulebook import checked_rule_ids, checked_thresholds
 from tensorlib.health.verdict import verdict_of
-from tensorlib.semantics.task import saved_with, triplet_around, triplets_among
+from tensorlib.semantics.ends import End, ends_among, triplet_around, triplets_among
 from tensorlib.sources import labels
 from tensorlib.sources.opening import open_run
 
-_MOST_ROWS = 20
+_MOST_ROWS = 12
+_ASKED = ("task", "classes", "ignore", "scores", "first_label", "shift", "depth_scale")
 
 
 def run_at(path: str, options: Namespace, as_stored: bool = False) -> Run:
@@ -153,56 +156,62 @@ def compare(options: Namespace) -> int:
         )
     if options.json:
         print_json(asdict(result) | {"skipped": as_json(result.skipped)})
-        return int(comparing.differs(result))
-    say(comparing.verdict(result))
-    for side, run in ("A", a.run), ("B", b.run):
-        for remark in dequantising_remark(run.as_of(None)):
-            say(f"In {side}: {remark}")
-    if differing := [asdict(pair) for pair in result.pairs if not pair.close]:
-        print_table(differing[:_MOST_ROWS], ["name", "step", "max_abs", "max_rel", "cosine", "sqnr_db", "note"])
-        if len(differing) > _MOST_ROWS:
-            say(f"and {len(differing) - _MOST_ROWS:,} more; --json lists them")
-    for title, items in comparing.unpaired(result).items():
-        say(f"{title}: {listing(items, _MOST_ROWS)}")
+        return int(result.verdict != "equal")
+    for line in result.summary:
+        say(line)
+    shown = [pair for pair in result.pairs if not pair.close and pair.step == result.step]
+    around = next((max(at - 3, 0) for at, pair in enumerate(shown) if pair.name == result.suspect), None)
+    rows = sorted(shown, key=lambda pair: -(pair.error or 0)) if around is None else shown[around:]
+    if rows:
+        say("The furthest off:" if around is None else "Around the suspect:")
+        columns = ["name", "step", "error", "max_abs", "cosine", "sqnr_db", "note"]
+        print_table([asdict(pair) for pair in rows[:_MOST_ROWS]], columns)
+    if more := sum(not pair.close for pair in result.pairs) - len(rows[:_MOST_ROWS]):
+        say(f"and {more:,} more; --json lists them")
     warn_of(result.skipped)
-    return int(comparing.differs(result))
+    return int(result.verdict != "equal")
 
 
 def score(options: Namespace) -> int:
     selection = selection_of(options)
     run = selection.run
-    guesses = triplets_among(run, selection.latest())
-    name = options.prediction or next(
-        (guess.prediction for guess in guesses if options.task in (None, guess.task)), None
-    )
-    if name is None:
+    ends = ends_among(run, selection.latest())
+    guesses = [guess.prediction for guess in triplets_among(ends)]
+    if options.prediction and options.prediction not in ends:
+        selection.tensor(options.prediction).data  # noqa: B018 (it raises with the cause)
+        raise TensorlibError(f"{options.prediction} is empty, or is a parameter. Choose another.")
+    if not (options.prediction or guesses):
         raise TensorlibError(f"No tensor of {run.location} looks like a prediction. Name one with --prediction.")
-    prediction = selection.tensor(name)
-    guess = triplet_around(
-        run, prediction, run.as_of(prediction.step, prediction.frame.mode, prediction.frame.worker), options.target
-    )
-    task = options.task or guess.task
-    answers = scoring.answers(task, prediction, saved_with(run, prediction, guess.target))
-    if (
-        task == "segmentation"
-        and options.ignore == metrics.IGNORE
-        and answers.wanted is not None
-        and metrics.is_binary_mask(answers.wanted)
-    ):
-        warn(
-            f"{guess.target} holds only 0 and 255, and 255 is being ignored. If it means foreground, "
-            "pass --ignore none."
-        )
-    scores = metrics.score(task, answers, options.classes, options.ignore).metrics
+    asked = Asked(**{key: getattr(options, key) for key in _ASKED})
+    name = options.prediction or _likeliest(run, ends, guesses, options.target, options.task)
+    at = ends[name].first
+    triplet = triplet_around(ends[name], ends, options.target)
+    answers = scoring.answers(run, replace(triplet, target=options.target or triplet.target), at, asked)
+    with progress_bar("Scoring") as progress:
+        scores = metrics.score(answers, progress).metrics
+    notes = scoring.described(answers)
+    if others := [other for other in guesses if other != name and not options.prediction]:
+        notes.append(f"For another prediction, pass --prediction: {listing(others, 4)}.")
     if options.json:
-        print_json(
-            {"metrics": scores, "task": task, "target": guess.target, "prediction": name, "step": prediction.step}
-        )
+        used = {"task": answers.task, "target": triplet.target, "prediction": name, "step": at.step}
+        print_json({"metrics": scores, **used, "ignore": answers.ignore, "samples": answers.count, "notes": notes})
         return 0
-    say(f"{task}: {name} against {guess.target}, {plural(len(answers.predicted), 'sample')}")
+    for note in notes:
+        say(note)
     for key, value in scores.items():
         say(f"{key:16}{' '.join(number(item) for item in value) if isinstance(value, list) else number(value, 6)}")
     return 0
+
+
+def _likeliest(run: Run, ends: dict[str, End], guesses: list[str], target: str | None, task: str | None) -> str:
+    """The prediction that goes with the target or the task that the user has named."""
+    for name in guesses if len(guesses) > 1 and (target or task) else ():
+        triplet = triplet_around(ends[name], ends)
+        with suppress(TensorlibError):
+            is_its_target = target in (None, triplet.target, *triplet.rivals)
+            if is_its_target and (not task or scoring.answers(run, triplet, ends[name].first, Asked()).task == task):
+                return name
+    return guesses[0]
 
 
 def neighbours(options: Namespace) -> int:

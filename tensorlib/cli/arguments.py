@@ -23,8 +23,14 @@ def _finite(text: str) -> float:
     return float(text)
 
 
-def _label(text: str) -> int | None:
-    return None if text.lower() == "none" else int(text)
+def _above_zero(text: str) -> float:
+    if _finite(text) <= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} isn't above zero")
+    return float(text)
+
+
+def _label(text: str) -> int | str | None:
+    return None if text.lower() == "none" else text if text == "automatic" else int(text)
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -100,12 +106,14 @@ def _commands() -> tuple[argparse.ArgumentParser, dict[str, str]]:
     add("--set", type=_assignment, action="append", default=[], metavar="NAME=VALUE", help="change a threshold")
     add("--mute", action="append", default=[], metavar="RULE", help="leave out a rule; repeatable")
 
-    add = command("compare", analyse.compare, "Find where two runs part.", "match", "step")
+    add = command(
+        "compare", analyse.compare, "Find where two runs part, and tell a fault from rounding.", "match", "step"
+    )
     for side in "ab":
         add(f"--step-{side}", type=int, metavar="N", help=f"take this step of {side.upper()}")
         add(f"--worker-{side}", metavar="WORKER", help=f"take this worker of {side.upper()}")
     add("--rename", type=_assignment, action="append", default=[], metavar="REGEX=NEW", help="make A's names into B's")
-    add("--by-order", action="store_true", help="pair what is left by order and shape")
+    add("--by-order", action="store_true", help="pair what is left by order, shape and likeness")
     add("--rtol", type=float, help="relative tolerance (default: suited to the coarser dtype)")
     add("--atol", type=float, help="absolute tolerance (default: rtol times the tensor's mean magnitude)")
     add("--ignore-layout", action="store_true", help="count a transposed copy as equal")
@@ -115,7 +123,17 @@ def _commands() -> tuple[argparse.ArgumentParser, dict[str, str]]:
     add("--target", metavar="NAME", help="(default: guessed)")
     add("--prediction", metavar="NAME", help="(default: guessed)")
     add("--classes", type=_positive, metavar="N", help="the number of classes")
-    add("--ignore", type=_label, default=255, metavar="N", help="the label to leave out (default 255), or none")
+    add(
+        "--ignore",
+        type=_label,
+        default="automatic",
+        metavar="N",
+        help="the label to leave out, or none (default: 255 in masks, and negative ones)",
+    )
+    add("--scores", choices=("logits", "probabilities"), help="what a lone score for each class is (default: guessed)")
+    add("--first-label", type=int, choices=(0, 1), help="the label of the first class (default: guessed)")
+    add("--shift", type=int, choices=(0, 1), help="tokens: 1 if each place predicts the next label (default: guessed)")
+    add("--depth-scale", type=_above_zero, metavar="N", help="depth: how many stored units make one, such as 1000")
 
     add = command("neighbours", analyse.neighbours, "List the nearest rows of an embedding.", "step")
     add("--tensor", metavar="NAME", help="(default: guessed)")

@@ -42,6 +42,7 @@ class Origin(Protocol):
     name: str
     stamp: str  # Changes whenever the content may have.
     durable: bool  # Whether what is computed from it may be kept on disk.
+    modified: float  # When it was last written, or 0 where that isn't known.
     slow: bool  # Remote or compressed: best read in order, in large pieces.
 
 

@@ -28,9 +28,11 @@ class Entry:
     subrole: Subrole | None = None
     layer: str = ""  # The name of its layer, where the source says so and the tensor's own name may not.
     position: int | None = None  # Its place in the order of computation, where the source knows that.
+    file: str = ""  # The one that listed it, where that may list several.
     labels: str = ""  # The file that labels its rows.
     real: Real | None = None  # Only where the stored numbers stand for others.
     packing: str = ""  # The quantisation that the content has been worked out from.
+    derived: str = ""  # How the content was worked out from other tensors, in any other way.
     # Finding such a tensor in a file never changes the names of the tensors in the files beside it.
     is_incidental: bool = False
     is_in_saved_order: bool = False  # Whether its file lists tensors as the program did, rather than sorted.
@@ -80,8 +82,14 @@ class Skipped:
     reason: str
     cut_at: float | None = field(default=None, repr=False)  # When a file that ends early was last written.
     kind: Omission = field(default=Omission.UNREAD, repr=False)
+    texts: Entry | None = field(default=None, repr=False, compare=False)  # If it is a list of strings.
 
     @property
     def is_a_gap(self) -> bool:
         """Whether a fault could hide in it."""
         return self.kind not in (Omission.HARMLESS, Omission.NO_TENSORS)
+
+
+def entry_in(item: Entry | Skipped) -> Entry | None:
+    """Whatever of it has a name in the run."""
+    return item if isinstance(item, Entry) else item.texts

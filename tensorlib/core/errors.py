@@ -1,6 +1,7 @@
 """The errors that a user can cause."""
 
 import importlib
+from collections.abc import Mapping
 from types import ModuleType
 
 
@@ -41,3 +42,13 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs the package {module.partition('.')[0]}. "
             f"Install it with: pip install 'tensorloupe[{extra}]'"
         ) from error
+
+
+class UndecidedError(TensorlibError):
+    """Two readings give different results, and nothing decides between them."""
+
+    def __init__(self, question: str, option: str, answers: Mapping[str, str]) -> None:
+        """`answers` has what each value of the option means."""
+        flag = f"--{option.replace('_', '-')}"
+        super().__init__(f"{question} Pass {' or '.join(f'{flag} {value}' for value in answers)}.")
+        self.question, self.option, self.answers = question, option, answers

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-TASKS = ("classification", "segmentation", "depth", "image")
+TASKS = ("classification", "segmentation", "depth", "image", "multilabel", "regression", "tokens")
 
 
 class Role(StrEnum):

@@ -236,6 +236,13 @@ class Run:
     def of(self, frame: Frame) -> list[Tensor]:
         return [self._tensor(entry, frame) for entry in frame.entries.values()]
 
+    def texts(self, step: int | None, mode: str | None, worker: str | None) -> list[Tensor]:
+        """The lists of strings at a step, and those that have none."""
+        frames = self._frames(
+            self._by_step.get(None, []) + (self._by_step.get(step, []) if step is not None else []), mode, worker
+        )
+        return [self._tensor(entry, frame) for frame in frames for entry in frame.texts.values()]
+
     def history(self, name: str, mode: str | None = None, worker: str | None = None) -> list[Tensor]:
         """One tensor at each of its steps."""
         found: dict[int | None, Tensor] = {}

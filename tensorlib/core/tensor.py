@@ -49,6 +49,7 @@ class Frame:
         self.load, self.step, self.mode, self.worker = load, step, mode, worker
         self.model_facts: Callable[[], ModelFacts] = ModelFacts
         self._lock = threading.Lock()
+        self._texts: dict[str, Entry] = {}
         self._loaded: tuple[dict[str, Entry], list[Skipped]] | None = None
 
     @property
@@ -63,6 +64,12 @@ class Frame:
     def skipped(self) -> list[Skipped]:
         return self._listed()[1]
 
+    @property
+    def texts(self) -> dict[str, Entry]:
+        """The lists of strings among what was skipped."""
+        self._listed()
+        return self._texts
+
     def _listed(self) -> tuple[dict[str, Entry], list[Skipped]]:
         with self._lock:
             if self._loaded is None:
@@ -71,7 +78,12 @@ class Frame:
                 skipped = []
                 for item in self.load():
                     if isinstance(item, Skipped):
-                        skipped.append(replace(item, path=displayable(item.path), reason=displayable(item.reason)))
+                        if item.texts:
+                            item.texts.name = displayable(item.texts.name)
+                            self._texts[item.texts.name] = item.texts
+                        skipped.append(
+                            Skipped(displayable(item.path), displayable(item.reason), item.cut_at, item.kind)
+                        )
                         continue
                     name = item.name = displayable(item.name)
                     while item.name in entries:  # Such as the keys "a/b" and "a" → "b": neither may hide the other.
@@ -84,7 +96,7 @@ class Frame:
     def dequantised(self) -> Frame:
         """The same frame, with each quantised weight in place of the tensors that it is stored as."""
         twin = Frame(self._real_items, self.step, self.mode, self.worker)
-        twin.model_facts = self.model_facts
+        twin.model_facts, twin._texts = self.model_facts, self._texts
         return twin
 
     def _real_items(self) -> Iterator[Entry | Skipped]:
@@ -180,7 +192,8 @@ class Tensor:
     @property
     def ref(self) -> TensorRef:
         # One file's bytes may be read in several ways: dequantised or not, or with the user's type and shape.
-        stamp = "|".join([*(file.stamp for file in self.files), self.dtype, str(self.shape), self.entry.packing])
+        how = self.dtype, str(self.shape), self.entry.packing, self.entry.derived
+        stamp = "|".join([*(file.stamp for file in self.files), *how])
         return TensorRef(self.entry.name, self.frame.step, self.frame.mode, self.frame.worker, stamp)
 
     def beside(self, name: str | None) -> Tensor | None:

@@ -31,7 +31,7 @@ def image_summaries(run: Run, tensors: Sequence[Tensor]) -> list[Output]:
         for prediction, scored in predictions:
             batch, frame = scored(), prediction.frame
             for sample in range(batch.size):
-                picture = pictures.png_of(of_predictions.cards_of(batch, prediction, [sample]))
+                picture = pictures.png_of(of_predictions.cards_of(batch, [sample]))
                 event = messages.Event(wall_time=time.time(), step=prediction.step or 0)
                 value = event.summary.value.add(
                     tag="/".join(filter(None, [frame.mode, frame.worker, prediction.name, str(sample)]))

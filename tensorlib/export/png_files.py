@@ -1,9 +1,11 @@
 """Histograms, grids and predictions as PNGs."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 
+from tensorlib.analysis.predictions.forms import Asked
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.run import Run
 from tensorlib.core.selection import Selection
@@ -16,7 +18,7 @@ from tensorlib.figures.panels import Look, ScoredBatch
 from tensorlib.figures.render import pictures
 from tensorlib.reduce import summaries, tiles
 from tensorlib.reduce.series import Binning
-from tensorlib.semantics.task import Triplet, sample_count, triplets_among
+from tensorlib.semantics.ends import Triplet, ends_among, triplets_among
 
 _CHANNELS_AT_ONCE = 64
 
@@ -69,12 +71,13 @@ def predictions_in(run: Run, tensors: Sequence[Tensor]) -> list[tuple[Tensor, Ca
 
     @lru_cache(maxsize=4)
     def batch(triplet: Triplet, prediction: Tensor) -> ScoredBatch:
-        return ScoredBatch(run, triplet, prediction, look)
+        return ScoredBatch(run, triplet, prediction, Asked(), look)
 
     found: list[tuple[Tensor, Callable[[], ScoredBatch]]] = []
     for frame in frames:
-        for triplet in triplets_among(run, run.tensors(None, frame.step, frame.mode, frame.worker)):
-            if prediction := chosen.get((frame, triplet.prediction)):
+        ends = ends_among(run, run.tensors(None, frame.step, frame.mode, frame.worker))
+        for triplet in triplets_among(ends):
+            if prediction := chosen.get((frame, ends[triplet.prediction].first.name)):
                 found.append((prediction, partial(batch, triplet, prediction)))
     if not found:
         raise TensorlibError(f"{run.location} has no prediction among these tensors. Name one logits or prediction.")
@@ -82,12 +85,13 @@ def predictions_in(run: Run, tensors: Sequence[Tensor]) -> list[tuple[Tensor, Ca
 
 
 def triplet_pictures(run: Run, tensors: Sequence[Tensor]) -> Iterator[Output]:
-    def picture(prediction: Tensor, batch: Callable[[], ScoredBatch], sample: int) -> bytes:
-        if sample >= batch().size:
-            raise TensorlibError(f"{prediction.name} holds one sample, without a batch axis.")
-        return pictures.png_of(of_predictions.cards_of(batch(), prediction, [sample]))
+    def picture(batch: Callable[[], ScoredBatch], sample: int) -> bytes:
+        return pictures.png_of(of_predictions.cards_of(batch(), [sample]))
 
     path = namer(run)
     for prediction, batch in predictions_in(run, tensors):
-        for sample in range(sample_count(prediction)):
-            yield of_bytes(f"{path(prediction)}.samples/{sample:04}.png", partial(picture, prediction, batch, sample))
+        count = 1  # Where the prediction can't be read, the one planned file fails and says why.
+        with suppress(TensorlibError):
+            count = batch().size
+        for sample in range(count):
+            yield of_bytes(f"{path(prediction)}.samples/{sample:04}.png", partial(picture, batch, sample))

@@ -22,6 +22,7 @@ MAPS = {
 }
 # These colours are in neither viridis nor the diverging map.
 NAN, POSITIVE_INFINITY, NEGATIVE_INFINITY = "#ff00ff", "#ff8c00", "#00ffff"
+MARKS = {"query": "#e6002e", "neighbour": "#e68a00", "match": "#c23bd6"}
 HOLE = "#808080"
 # These read well on both the light and the dark theme.
 BLUE, ALERT, GREY = "#2f86c1", "#d55e00", "#8a8f98"

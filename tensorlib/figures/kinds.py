@@ -126,7 +126,7 @@ class Histogram(Figure):
 @dataclass(frozen=True, eq=False)
 class Line:
     name: str
-    xs: Sequence[int]
+    xs: Sequence[Any]
     ys: Sequence[float | None]
 
 
@@ -139,6 +139,7 @@ class Lines(Figure):
     marks: Mapping[int, str] = field(default_factory=dict)  # Something to point out at an x.
     # With a span to draw in, the lines are percentiles in rising order, and are drawn as bands about the middle one.
     band_span: Range | None = None
+    as_points: bool = False  # They are then drawn apart, beside the line on which x and y are equal.
 
     def rows(self) -> Iterator[Row]:
         y_header = self.y_title if self.exact else f"estimated {self.y_title}"
@@ -159,6 +160,9 @@ class NamedValues(Figure):
     name_title: str
     value_title: str
     style: Literal["bars", "points"]
+    sections: tuple[str, ...] = ()  # For points: the part of the axis that each belongs to.
+    marked: str | None = None  # The name to point at.
+    order_title: str = ""
 
     def rows(self) -> Iterator[Row]:
         for name, value, group in zip(self.names, self.values, self.groups, strict=True):
@@ -291,7 +295,8 @@ class Scatter(Figure):
     groups: Array  # Each point's place in the palette.
     palette: Sequence[Sequence[int]]
     legend: Scale | tuple[tuple[str, tuple[int, ...]], ...]
-    marked: tuple[int, ...] = ()  # Points to ring and to name.
+    # The points to mark and to name, the weightiest first.
+    marks: Mapping[Literal["query", "neighbour", "match"], Sequence[int]] = field(default_factory=dict)
 
     @property
     def shares(self) -> Array:
@@ -311,7 +316,7 @@ class Scatter(Figure):
 class Column:
     key: str
     kind: Literal[
-        "text", "count", "number", "precise", "percent", "flag", "error", "warning", "sparkline", "decibels"
+        "text", "count", "number", "precise", "share", "percent", "flag", "error", "warning", "sparkline", "decibels"
     ] = "text"
     label: str = ""
     help: str = ""

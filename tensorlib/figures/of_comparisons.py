@@ -1,15 +1,15 @@
 """Figures of where two runs part, and of how one pair differs."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
-from tensorlib.analysis.compare import comparing, detail
-from tensorlib.analysis.compare.comparing import Comparison, Pair
+from tensorlib.analysis.compare import detail
+from tensorlib.analysis.compare.result import Comparison, Pair, unpaired
 from tensorlib.core.data import Array, Shape
 from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import plural
 from tensorlib.figures import colours, of_tiles, of_values
 from tensorlib.figures.colours import Scale
 from tensorlib.figures.kinds import (
@@ -29,6 +29,7 @@ from tensorlib.figures.kinds import (
 from tensorlib.reduce import tiles
 from tensorlib.reduce.series import Binning
 from tensorlib.semantics.axes import channel_axis
+from tensorlib.semantics.names import block_of
 
 _MOST_POINTS = 5000
 _MOST_CHANNELS = 24
@@ -36,6 +37,7 @@ _COLUMNS = (
     Column("name"),
     Column("other_name", label="name in B"),
     Column("close", "flag", "equal"),
+    Column("error", "number", help="The norm of the difference, over the norm of A."),
     Column("max_abs", "number", "max error"),
     Column("max_abs_at", label="at"),
     Column("max_rel", "number", "max relative"),
@@ -47,33 +49,31 @@ _COLUMNS = (
 )
 
 
-def along_the_network(pairs: Sequence[Pair], step: int | None) -> NamedValues:
-    shown = pairs[:_MOST_POINTS]
-    unmeasured = any(pair.sqnr_db is None and not pair.close for pair in shown)
+def along_the_network(result: Comparison, pairs: Sequence[Pair], part: str) -> NamedValues:
+    """Of some of one step's pairs."""
+    measured = [pair for pair in pairs if pair.error is not None]
+    start = max(next((at for at, pair in enumerate(measured) if pair.name == result.suspect), 0) - _MOST_POINTS // 2, 0)
+    shown, last = measured[start : start + _MOST_POINTS], pairs[-1]
+    suspect = result.suspect if last.step == result.step else None
     return NamedValues(
-        title=Title.over(
-            "comparison", f"error along the network{_against(shown[-1].step, shown[-1].other_step)}", [step]
-        ),
+        title=Title.over("comparison", f"error of the {part}{_against(last.step, last.other_step)}", [last.step]),
         names=tuple(pair.name for pair in shown),
-        values=tuple(_relative_error(pair) for pair in shown),
-        groups=tuple("equal" if pair.close else "differs" for pair in shown),
-        colours={"equal": colours.GREY, "differs": colours.ALERT},
+        values=tuple(pair.error or 0.0 for pair in shown),
+        groups=tuple("suspect" if p.name == suspect else "equal" if p.close else "differs" for p in shown),
+        colours={"equal": colours.GREY, "differs": colours.BLUE, "suspect": colours.ALERT},
         name_title="tensor",
         value_title="error, relative to the norm",
         style="points",
+        sections=tuple(block_of(pair.name) for pair in shown),
+        marked=suspect,
+        order_title="in the order of computation" if result.order_known else "as listed: their order is unknown",
         remarks=remarks_of(
-            "A pair whose error can't be measured, as where shapes or NaN differ, is drawn at 1."
-            if unmeasured
+            f"{plural(len(pairs) - len(measured), 'pair')} can't be measured, as where shapes differ."
+            if len(measured) < len(pairs)
             else None,
-            paging_remark(len(shown), len(pairs), "pairs"),
+            paging_remark(len(shown), len(measured), "pairs"),
         ),
     )
-
-
-def _relative_error(pair: Pair) -> float:
-    if pair.sqnr_db is None:
-        return 0.0 if pair.close else math.nan
-    return float(10 ** (-max(pair.sqnr_db, -6000) / 20))
 
 
 def pair_table(result: Comparison, pairs: Sequence[Pair]) -> Table:
@@ -82,7 +82,7 @@ def pair_table(result: Comparison, pairs: Sequence[Pair]) -> Table:
     for row, pair in zip(cells, pairs, strict=True):
         row["other_name"] = "" if pair.other_name == pair.name else pair.other_name
         row["max_abs_at"] = str(pair.max_abs_at or "")
-    lone = [{"name": name, "note": title} for title, names in comparing.unpaired(result).items() for name in names]
+    lone = [{"name": name, "note": title} for title, names in unpaired(result).items() for name in names]
     return Table(
         title=Title.over("comparison", "pairs", [pair.step for pair in pairs]),
         columns=_COLUMNS,

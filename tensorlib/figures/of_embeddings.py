@@ -43,19 +43,21 @@ def neighbour_table(tensor: Tensor, labels: Labels, row: int, near: Sequence[Nei
     )
 
 
-def scatter(tensor: Tensor, found: Map, labels: Labels, colour_by: str, marked: Sequence[int]) -> Scatter | None:
-    rows = found.rows[:MOST_POINTS].tolist()
+def scatter(
+    tensor: Tensor, found: Map, labels: Labels, colour_by: str, near: Sequence[int], matches: Sequence[int]
+) -> Scatter | None:
+    """`near` is a row and then its neighbours. Marked rows are drawn even where others are left out."""
+    kept = np.flatnonzero((np.arange(len(found.rows)) < MOST_POINTS) | np.isin(found.rows, [*near, *matches]))
+    rows = found.rows[kept].tolist()
     if not rows:
         return None
-    values = (
-        found.norms[:MOST_POINTS].tolist() if colour_by == "norm" else [labels.columns[colour_by][at] for at in rows]
-    )
-    numbers = found.norms[:MOST_POINTS] if colour_by == "norm" else _as_numbers(values)
+    values = found.norms[kept].tolist() if colour_by == "norm" else [labels.columns[colour_by][at] for at in rows]
+    numbers = found.norms[kept] if colour_by == "norm" else _as_numbers(values)
     groups, palette, legend = _by_group(values) if numbers is None else _by_number(numbers)
     place = {row: at for at, row in enumerate(rows)}
     return Scatter(
         title=Title.of(tensor, f"{found.method} map"),
-        points=found.points[:MOST_POINTS],
+        points=found.points[kept],
         indices=rows,
         labels=[labels.names[row] for row in rows],
         axis_titles=(f"{found.method} 1", f"{found.method} 2"),
@@ -65,7 +67,11 @@ def scatter(tensor: Tensor, found: Map, labels: Labels, colour_by: str, marked: 
         groups=groups,
         palette=palette,
         legend=legend,
-        marked=tuple(place[row] for row in dict.fromkeys(marked) if row in place),
+        marks={
+            "query": [place[row] for row in near[:1] if row in place],
+            "neighbour": [place[row] for row in near[1:] if row in place],
+            "match": [place[row] for row in matches if row in place and row not in near],
+        },
         remarks=remarks_of(found.described, paging_remark(len(rows), tensor.shape[0], "rows")),
     )
 

@@ -214,12 +214,18 @@ def low_precision(found: Sequence[tuple[str, list[float], list[int]]], worst_in:
     for name, ratios, outliers in sorted(found, key=lambda row: row[1][measures.FORMATS.index(worst_in)]):
         by_format = dict(zip(measures.FORMATS, ratios, strict=True))
         finite = {key: ratio for key, ratio in by_format.items() if math.isfinite(ratio)}
-        cells.append({"weight": name, "outlier channels": listing(outliers, 6), **finite})
+        problem = ["NaN or infinity"] if ratios[0] == -math.inf else None
+        cells.append({"weight": name, "problem": problem, "outlier channels": listing(outliers, 6), **finite})
         in_decibels = {f"signal to noise in {key}, dB": ratio for key, ratio in by_format.items()}
         records.append({"weight": name, "outlier channels": " ".join(map(str, outliers)), **in_decibels})
     return Table(
         title=Title.over("weights", "signal to noise in low precision", [step]),
-        columns=(Column("weight"), Column("outlier channels"), *(Column(key, "decibels") for key in measures.FORMATS)),
+        columns=(
+            Column("weight"),
+            Column("problem", "error", "not finite"),
+            Column("outlier channels"),
+            *(Column(key, "decibels") for key in measures.FORMATS),
+        ),
         cells=cells,
         records=records,
         remarks=(

@@ -1,14 +1,16 @@
 """Figures of predictions and their scores."""
 
-from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from tensorlib.analysis.predictions import metrics, scoring
+from tensorlib.analysis.predictions import forms, metrics, scoring
+from tensorlib.analysis.predictions.forms import Asked
 from tensorlib.analysis.predictions.metrics import Scores
+from tensorlib.analysis.tabulation import Row
 from tensorlib.core.data import Array, Progress, no_progress
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.meaning import Role, Subrole
@@ -33,21 +35,11 @@ from tensorlib.figures.kinds import (
     thinning_remark,
     unread_remarks,
 )
-from tensorlib.figures.panels import Look, ScoredBatch
+from tensorlib.figures.panels import METRIC_TITLES, Look, ScoredBatch
 from tensorlib.reduce import reductions
-from tensorlib.semantics.task import Triplet, are_of_one_batch, triplets_among
+from tensorlib.semantics.ends import Triplet, are_of_one_batch, ends_among, triplets_among
 
-METRIC_TITLES = {
-    "accuracy": "Accuracy",
-    "miou": "Mean IoU",
-    "pixel_accuracy": "Pixel accuracy",
-    "abs_rel": "Abs. rel. error",
-    "rmse": "RMSE",
-    "delta1": "δ < 1.25",
-    "psnr": "PSNR, dB",
-    "mae": "Mean abs. error",
-}
-_MOST_CONFUSED, _MOST_RANKED, _MOST_IN_LEGEND = 40, 20, 200
+_MOST_CONFUSED, _MOST_RANKED, _MOST_IN_LEGEND, _MOST_PAIRS, _MOST_POINTS = 20, 20, 200, 200, 3000
 _STRIP_STEPS = 12
 
 
@@ -55,73 +47,95 @@ _STRIP_STEPS = 12
 class Scored:
     """A batch without its pictures."""
 
+    at: Title
     size: int
+    asked: Asked  # With everything settled.
+    described: list[str]
+    class_names: tuple[str, ...]
+    slices: int  # Of a volume.
     scores: Scores | None
-    labels: tuple[Array, Array] | None  # The targets and the predictions of a classification.
-    binary_mask: bool
+
+    @property
+    def task(self) -> str:
+        return self.asked.task or ""
+
+    def title(self, what: str) -> Title:
+        return replace(self.at, what=what)
+
+    def class_name(self, label: int) -> str:
+        return forms.class_name(self.class_names, label)
 
     def samples(self, worst_first: bool, cell: Sequence[float] = ()) -> list[int]:
         """All of them, or those in one cell of the confusion matrix."""
         order = self.scores.worst_first if self.scores and worst_first else np.arange(self.size)
-        if self.labels and len(cell) == 2:
-            order = order[(self.labels[0][order] == cell[0]) & (self.labels[1][order] == cell[1])]
+        if self.scores and self.task == "classification" and len(cell) == 2:
+            wanted, predicted = (self.scores.by_sample[key][order] for key in ("target", "prediction"))
+            order = order[(wanted == cell[0]) & (predicted == cell[1])]
         return [int(sample) for sample in order]
 
 
-def scored(run: Run, triplet: Triplet, prediction: Tensor, look: Look) -> Scored:
-    batch = ScoredBatch(run, triplet, prediction, look)
-    wanted = batch.answers.wanted
-    if wanted is None:
-        return Scored(batch.size, None, None, binary_mask=False)
-    labels = (wanted, batch.answers.predicted) if triplet.task == "classification" else None
-    return Scored(batch.size, batch.scores, labels, triplet.task == "segmentation" and metrics.is_binary_mask(wanted))
+def scored(run: Run, triplet: Triplet, at: Tensor, asked: Asked, progress: Progress = no_progress) -> Scored:
+    answers = scoring.answers(run, triplet, at, asked)
+    space = (answers.target or answers.prediction).lie.space
+    return Scored(
+        Title.over(triplet.prediction, "", [at.step]),
+        answers.count,
+        answers.asked,
+        scoring.described(answers),
+        answers.class_names,
+        space[0] if answers.task == "segmentation" and len(space) == 3 else 0,
+        metrics.score(answers, progress) if answers.target else None,
+    )
 
 
-def sample_scores(prediction: Tensor, scores: Scores) -> Table:
-    rows = [
-        {"sample": sample, **{key: float(values[sample]) for key, values in scores.by_sample.items()}}
-        for sample in range(len(scores.badness))
-    ]
-    columns = Column("sample", "count"), *(Column(key, "number") for key in scores.by_sample)
-    return Table(title=sample_scores_title(prediction), columns=columns, cells=rows)
-
-
-def sample_scores_title(prediction: Tensor) -> Title:
-    return Title.of(prediction, "scores of each sample")
+def sample_scores(found: Scored, scores: Scores) -> Table:
+    values: dict[str, Sequence[object]] = {key: own.tolist() for key, own in scores.by_sample.items()}
+    if found.task == "classification":
+        values |= {key: list(map(found.class_name, scores.by_sample[key].tolist())) for key in ("target", "prediction")}
+    rows = [{"sample": sample, **{key: own[sample] for key, own in values.items()}} for sample in range(found.size)]
+    columns = (Column(key, "text" if isinstance(own[0], str) else "number") for key, own in values.items())
+    return Table(title=found.title("scores of each sample"), columns=(Column("sample", "count"), *columns), cells=rows)
 
 
 def metrics_over_steps(
-    selection: Selection, triplet: Triplet, ignore: int | None, progress: Progress = no_progress
+    selection: Selection, triplet: Triplet, name: str, asked: Asked, progress: Progress = no_progress
 ) -> list[Lines]:
-    saves = len(selection.history(triplet.prediction))
-    history = scoring.over_steps(selection.run, triplet, selection.mode, selection.worker, ignore, progress)
+    """`name` is that of one of the prediction's tensors."""
+    saves = selection.history(name)
+    history = scoring.over_steps(selection.run, triplet, saves, asked, progress) if len(saves) > 1 else []
     steps = [step for step, _ in history]
     return [
         Lines(
             title=Title.over(triplet.prediction, METRIC_TITLES[key], steps),
             lines=(Line(f"against {triplet.target}", steps, [scores[key] for _, scores in history]),),
             y_title=key,
-            remarks=remarks_of(paging_remark(len(steps), saves, "steps")),
+            remarks=remarks_of(paging_remark(len(steps), len(saves), "steps")),
         )
         for key in (history[0][1] if len(history) > 1 else ())
     ]
 
 
-def confusion(prediction: Tensor, scores: Scores, look: Look) -> HeatMap | None:
-    mistakes: Counter[int] = Counter()
-    for target, answer, count in scores.confusion.tolist():
-        mistakes.update(dict.fromkeys((target, answer), count if target != answer else 0))
-    shown = sorted(sorted(sorted(mistakes), key=lambda label: -mistakes[label])[:_MOST_CONFUSED])
+def _mistakes(scores: Scores) -> list[list[int]]:
+    """Rows of target, prediction and count, the commonest first."""
+    wrong = scores.confusion[scores.confusion[:, 0] != scores.confusion[:, 1]]
+    return [list(row) for row in wrong[np.argsort(-wrong[:, 2], kind="stable")].tolist()]
+
+
+def confusion(found: Scored, scores: Scores) -> HeatMap | None:
+    present = dict.fromkeys(
+        [*(label for row in _mistakes(scores) for label in row[:2]), *scores.confusion[:, 0].tolist()]
+    )
+    shown = sorted(list(present)[:_MOST_CONFUSED])
     if not shown:
         return None
     matrix, place = np.zeros((len(shown), len(shown)), np.int64), {label: at for at, label in enumerate(shown)}
     for target, answer, count in scores.confusion.tolist():
         if target in place and answer in place:
             matrix[place[target], place[answer]] = count
-    names = [look.class_name(label) for label in shown]
-    is_partial = len(shown) < len(mistakes)
+    names = [found.class_name(label) for label in shown]
+    partial = f"The {len(shown)} classes of the commonest mistakes, of {len(present):,}."
     return HeatMap(
-        title=Title.of(prediction, "confusion matrix"),
+        title=found.title("confusion matrix"),
         values=matrix,
         absent=matrix == 0,
         scale=Scale(0, max(float(matrix.max()), 1)),
@@ -129,20 +143,62 @@ def confusion(prediction: Tensor, scores: Scores, look: Look) -> HeatMap | None:
         down=Ticks("target", shown, names),
         across=Ticks("predicted", shown, names),
         write_values=True,
-        remarks=remarks_of(f"The {len(shown)} most confused of {len(mistakes):,} classes." if is_partial else None),
+        remarks=remarks_of(partial if len(shown) < len(present) else None),
     )
 
 
-def overlaps(prediction: Tensor, scores: Scores, look: Look) -> NamedValues:
+def confused_pairs(found: Scored, scores: Scores) -> Table:
+    unit = "pixels" if found.task == "segmentation" else "samples"
+    rows = [
+        {
+            "target": found.class_name(target),
+            "taken for": found.class_name(answer),
+            unit: count,
+            "of its class": 100 * count / int(scores.by_class[1, target]),
+            "target id": target,
+            "predicted id": answer,
+        }
+        for target, answer, count in _mistakes(scores)
+    ]
+    columns = Column("target"), Column("taken for"), Column(unit, "count"), Column("of its class", "percent")
+    return Table(
+        title=found.title("commonest mistakes"),
+        columns=columns,
+        cells=rows[:_MOST_PAIRS],
+        records=rows,
+        remarks=remarks_of(paging_remark(min(len(rows), _MOST_PAIRS), len(rows), "pairs")),
+    )
+
+
+def by_class(found: Scored, scores: Scores) -> Table:
+    """The lowest recall comes first. What has nothing to be divided by is blank."""
+    unit = "pixels" if found.task == "segmentation" else "samples"
+    rows: list[Row] = [
+        {
+            "class": found.class_name(label),
+            "precision": hits / predicted if predicted else None,
+            "recall": hits / wanted if wanted else None,
+            "F1": 2 * hits / (wanted + predicted),
+            unit: wanted,
+        }
+        for label, (hits, wanted, predicted) in enumerate(scores.by_class.T.tolist())
+        if wanted or predicted
+    ]
+    rows.sort(key=lambda row: 2 if row["recall"] is None else row["recall"])
+    columns = Column("class"), *(Column(key, "share") for key in ("precision", "recall", "F1")), Column(unit, "count")
+    return Table(title=found.title("precision and recall by class"), columns=columns, cells=rows)
+
+
+def overlaps(found: Scored, scores: Scores, look: Look) -> NamedValues:
     known = sorted((iou, label) for label, iou in enumerate(scores.metrics["iou"]) if iou is not None)
     worst = known[:_MOST_RANKED]
-    names = tuple(look.class_name(label) for _, label in worst)
+    names = tuple(found.class_name(label) for _, label in worst)
     return NamedValues(
-        title=Title.of(prediction, "IoU by class"),
+        title=found.title("IoU by class"),
         names=names,
         values=tuple(iou for iou, _ in worst),
         groups=names,
-        colours={look.class_name(label): f"rgb{colours.class_colour(label, look.palette)}" for _, label in worst},
+        colours={found.class_name(label): f"rgb{colours.class_colour(label, look.palette)}" for _, label in worst},
         name_title="class",
         value_title="IoU",
         style="bars",
@@ -150,21 +206,40 @@ def overlaps(prediction: Tensor, scores: Scores, look: Look) -> NamedValues:
     )
 
 
-def samples(run: Run, triplet: Triplet, prediction: Tensor, look: Look, chosen: Sequence[int]) -> Cards:
-    return cards_of(ScoredBatch(run, triplet, prediction, look), prediction, chosen)
+def against_target(found: Scored, scores: Scores) -> Lines:
+    """Of a regression to one number."""
+    shown = sorted({*evenly(range(found.size), _MOST_POINTS), *scores.worst_first[:100].tolist()})
+    wanted, predicted = (scores.by_sample[key][shown].tolist() for key in ("target", "prediction"))
+    partial = f"Showing {len(shown):,} of {found.size:,} samples, with the worst." if len(shown) < found.size else None
+    return Lines(
+        title=found.title("prediction against target"),
+        lines=(Line("samples", wanted, predicted),),
+        x_title="target",
+        y_title="prediction",
+        as_points=True,
+        remarks=remarks_of(partial),
+    )
 
 
-def cards_of(batch: ScoredBatch, prediction: Tensor, chosen: Sequence[int]) -> Cards:
-    look, hole = batch.look, colours.rgb(colours.HOLE)
+def samples(
+    run: Run, triplet: Triplet, at: Tensor, asked: Asked, scores: Scores | None, look: Look, chosen: Sequence[int]
+) -> Cards:
+    return cards_of(ScoredBatch(run, triplet, at, asked, look, scores), chosen)
+
+
+def cards_of(batch: ScoredBatch, chosen: Sequence[int]) -> Cards:
+    batch.classes_drawn.clear()
+    cards, hole = tuple(batch.card(sample) for sample in chosen), colours.rgb(colours.HOLE)
     legend = [
         ("ignored", hole)
-        if label == look.ignore
-        else (look.class_name(label), colours.class_colour(label, look.palette))
-        for label in batch.classes_present[:_MOST_IN_LEGEND]
+        if label < 0
+        else (batch.answers.class_name(label), colours.class_colour(label, batch.look.palette))
+        for label in sorted(batch.classes_drawn)[:_MOST_IN_LEGEND]
     ]
+    what = f"sample {chosen[0]}" if len(chosen) == 1 else "samples"
     return Cards(
-        title=Title.of(prediction, f"sample {chosen[0]}" if len(chosen) == 1 else "samples"),
-        cards=tuple(batch.card(sample) for sample in chosen),
+        title=Title.over(batch.answers.prediction.end.name, what, [batch.step]),
+        cards=cards,
         headings=tuple(f"sample {sample}" for sample in chosen),
         legend=(("no depth", hole),) if batch.depth_scale else tuple(legend),
         scale=batch.depth_scale,
@@ -172,18 +247,24 @@ def cards_of(batch: ScoredBatch, prediction: Tensor, chosen: Sequence[int]) -> C
 
 
 def through_training(
-    selection: Selection, triplet: Triplet, look: Look, sample: int, progress: Progress = no_progress
+    selection: Selection,
+    triplet: Triplet,
+    name: str,
+    asked: Asked,
+    look: Look,
+    sample: int,
+    progress: Progress = no_progress,
 ) -> Cards:
-    kept = "input" if triplet.task == "classification" else "prediction"
+    kept = "prediction" if asked.task in ("segmentation", "depth", "image") else "input"
 
-    def card_at(prediction: Tensor) -> Card | None:
-        batch = ScoredBatch(selection.run, triplet, prediction, look)
+    def card_at(at: Tensor) -> Card | None:
+        batch = ScoredBatch(selection.run, triplet, at, asked, look)
         if sample >= batch.size:
             return None
         card = batch.card(sample)
-        return replace(card, panels={name: panel for name, panel in card.panels.items() if name == kept})
+        return replace(card, panels={title: panel for title, panel in card.panels.items() if title == kept})
 
-    history = selection.history(triplet.prediction)
+    history = selection.history(name)
     results = reductions.for_each(card_at, evenly(history, _STRIP_STEPS), progress)
     cards = [result for result in results if isinstance(result, Card)]
     caveat = "This is a position in each step's batch, which may hold other samples from step to step."
@@ -199,20 +280,18 @@ def through_training(
     )
 
 
-def ends_of(run: Run, tensor: Tensor, ends: Sequence[Tensor], sample: int) -> Card | None:
+def ends_of(run: Run, tensor: Tensor, tensors: Sequence[Tensor], sample: int) -> Card | None:
     """The input and the prediction of the batch that a layer's output came from."""
     look = replace(Look.recorded(run), most_side=256)
-    batch = {end.name: end for end in ends if are_of_one_batch(end, tensor)}
-    for triplet in triplets_among(run, list(batch.values())):
-        try:
-            found = ScoredBatch(run, triplet, batch[triplet.prediction], look)
-        except TensorlibError:
-            continue
-        if sample < found.size:
-            return found.card(sample)
-    for end in batch.values():
-        if end.role is Role.INPUT and (picture := panels.input_picture(end, sample, look.normalisation)) is not None:
-            return Card(sample, end.step, {"input": pixels.fitted(picture, look.most_side)})
+    ends = ends_among(run, [one for one in tensors if are_of_one_batch(one, tensor)])
+    for triplet in triplets_among(ends):
+        with suppress(TensorlibError):
+            found = ScoredBatch(run, triplet, ends[triplet.prediction].first, Asked(), look)
+            if sample < found.size:
+                return found.card(sample)
+    for end in (end for end in ends.values() if end.has_role(Role.INPUT) and len(end.shape) > 2):
+        if (picture := panels.input_picture(end, end.sample_count, sample, look.normalisation)) is not None:
+            return Card(sample, end.first.step, {"input": pixels.fitted(picture, look.most_side)})
     return None
 
 

@@ -8,35 +8,52 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorlib.analysis.predictions import forms, metrics, scoring
+from tensorlib.analysis.predictions import forms, metrics, scoring, settling
+from tensorlib.analysis.predictions.forms import Asked
+from tensorlib.analysis.predictions.metrics import Scores
+from tensorlib.analysis.predictions.samples import Samples
 from tensorlib.core.data import Array
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.meaning import AxisKind
-from tensorlib.core.run import Run
+from tensorlib.core.run import Run, evenly
 from tensorlib.core.tensor import Tensor
-from tensorlib.core.text import number
+from tensorlib.core.text import listing, number
 from tensorlib.figures import colours, pixels
 from tensorlib.figures.colours import Scale
 from tensorlib.figures.kinds import Card
 from tensorlib.figures.pixels import Normalisation
-from tensorlib.reduce.passes import as_float, take
-from tensorlib.semantics.axes import axes_of
-from tensorlib.semantics.task import Triplet, sample_count, saved_with
+from tensorlib.reduce.passes import as_float
+from tensorlib.semantics.arrangements import as_pictures
+from tensorlib.semantics.ends import End, Triplet
 
 TOP_CLASSES = 3
+METRIC_TITLES = {
+    "accuracy": "Accuracy",
+    "f1_micro": "F1, micro",
+    "f1_macro": "F1, macro",
+    "loss": "Loss",
+    "perplexity": "Perplexity",
+    "miou": "Mean IoU",
+    "pixel_accuracy": "Pixel accuracy",
+    "abs_rel": "Relative error",
+    "psnr": "PSNR, dB",
+    "mae": "Mean error",
+    "rmse": "RMS error",
+    "r2": "R²",
+    "delta1": "Within 25%",
+}
 
 
 @dataclass(frozen=True)
 class Look:
     normalisation: Normalisation = Normalisation()  # noqa: RUF009 (it is frozen)
-    class_names: tuple[str, ...] = ()
     palette: tuple[str, ...] = ()
-    ignore: int | None = metrics.IGNORE
     opacity: float = 0.7
     colour_map: str = "magma"
     log_depth: bool = False
     max_depth: float | None = None
     most_side: int = 1024
+    slice: int | None = None  # Of a volume. By default, each sample's with most mistakes.
 
     @classmethod
     def recorded(cls, run: Run) -> Look:
@@ -44,103 +61,128 @@ class Look:
         with suppress(TypeError, ValueError, KeyError):
             mean, std = (tuple(map(float, run.settings[key])) for key in ("mean", "std"))
             look = replace(look, normalisation=Normalisation(mean, std))
-        names = run.settings.get("classes")
-        return replace(look, class_names=tuple(map(str, names))) if isinstance(names, list) else look
-
-    def class_name(self, label: int) -> str:
-        return "NaN" if label < 0 else self.class_names[label] if label < len(self.class_names) else str(label)
+        return look
 
 
-def input_picture(tensor: Tensor | None, sample: int, how: Normalisation) -> Array | None:
-    """None for what isn't a picture or a batch of them."""
-    if tensor is None or not tensor.is_matrix or len(tensor.shape) not in (3, 4):
+def input_picture(
+    end: End | None, count: int, sample: int, how: Normalisation, depth: int | None = None
+) -> Array | None:
+    """None for what isn't so many pictures. With a depth, that slice of a volume."""
+    lie = as_pictures(end, count, 2 if depth is None else 3) if end and sample < count else None
+    if end is None or lie is None or (end.axes and AxisKind.TOKEN in end.axes.kinds):
         return None
-    axes = axes_of(tensor)
-    batch = axes.find(AxisKind.BATCH)
-    if AxisKind.HEIGHT not in axes.kinds or sample >= (1 if batch is None else tensor.shape[batch]):
-        return None
-    values = forms.in_order(tensor.data.read() if batch is None else take(tensor.data, batch, [sample]), axes, "image")
-    return pixels.restored(forms.pictures(values)[0], how) if values.ndim <= 4 else None
+    values = Samples(end, lie).one(sample)
+    values = values if depth is None else values[min(depth, len(values) - 1)]
+    return pixels.restored(values if lie.width else values[..., None], how)
 
 
 class ScoredBatch:
-    """A triplet at one step, scored."""
+    """A triplet at one step. Only the samples that are drawn are read."""
 
-    def __init__(self, run: Run, triplet: Triplet, prediction: Tensor, look: Look) -> None:
-        self.task, self.look, self.step = triplet.task, look, prediction.step
-        self._input = saved_with(run, prediction, triplet.input)
-        self.answers = scoring.answers(triplet.task, prediction, saved_with(run, prediction, triplet.target))
-        self.size = len(self.answers.predicted)
-        if self._input and sample_count(self._input) != self.size:
+    def __init__(
+        self, run: Run, triplet: Triplet, at: Tensor, asked: Asked, look: Look, scores: Scores | None = None
+    ) -> None:
+        prediction, target, self._input = scoring.ends_of(run, triplet, at)
+        self.answers = settling.settle(run, prediction, target, self._input, asked)
+        self.look, self.step, self.size, self._scores = look, at.step, self.answers.count, scores
+        if self._input and self._input.sample_count != self.size > 1:
             raise TensorlibError(
                 f"An input of shape {self._input.shape} and a prediction of shape {prediction.shape} don't hold the "
                 "same samples. Choose another input, or none."
             )
-        self.scores = (
-            None if self.answers.wanted is None else metrics.score(self.task, self.answers, ignore=look.ignore)
-        )
-        self.depth_scale = self._depth_scale() if self.task == "depth" else None
-
-    def card(self, sample: int) -> Card:
-        given = input_picture(self._input, sample, self.look.normalisation)
-        panels = {} if given is None else {"input": given}
-        wanted = None if self.answers.wanted is None else self.answers.wanted[sample]
-        predicted = self.answers.predicted[sample]
-        if self.task != "classification":
-            draw = {"segmentation": self._segmentation, "depth": self._depth, "image": self._image}[self.task]
-            with np.errstate(all="ignore"):
-                panels |= draw(given, wanted, predicted)
-        panels = {title: pixels.fitted(panel, self.look.most_side) for title, panel in panels.items()}
-        if self.task == "classification":
-            if wanted is None:
-                return Card(sample, self.step, panels, top=self._top(sample))
-            target = self.look.class_name(int(wanted)) if wanted >= 0 else "ignored"
-            right = bool(wanted == predicted) if wanted >= 0 else None
-            return Card(sample, self.step, panels, f"target {target}", self._top(sample), right, {"target": target})
-        scores = {key: float(values[sample]) for key, values in self.scores.by_sample.items()} if self.scores else {}
-        caption = " · ".join(f"{key} {number(value, 3)}" for key, value in scores.items())
-        return Card(sample, self.step, panels, caption, scores=scores)
+        self.depth_scale = self._depth_scale() if self.answers.task == "depth" else None
+        self.classes_drawn: set[int] = set()
 
     @cached_property
-    def classes_present(self) -> list[int]:
-        if self.task != "segmentation":
-            return []
-        maps = [self.answers.predicted, *([] if self.answers.wanted is None else [self.answers.wanted])]
-        return sorted({label for labels in maps for label in np.unique(labels).tolist()})
+    def scores(self) -> Scores | None:
+        return self._scores or (metrics.score(self.answers) if self.answers.target else None)
 
-    def _top(self, sample: int) -> list[tuple[str, float | None]]:
-        predicted = int(self.answers.predicted[sample])
-        if self.answers.probabilities is None or predicted < 0:
-            return [(self.look.class_name(predicted), None)]
-        chances = np.nan_to_num(self.answers.probabilities[sample])
+    def card(self, sample: int) -> Card:
+        task = self.answers.task
+        if task in ("segmentation", "depth", "image"):
+            panels, said = self._pictures(sample)
+        else:
+            given = None if task == "tokens" else input_picture(self._input, self.size, sample, self.look.normalisation)
+            panels, said = {} if given is None else {"input": given}, []
+        card = Card(
+            sample, self.step, {title: pixels.fitted(one, self.look.most_side) for title, one in panels.items()}
+        )
+        if task in ("classification", "multilabel"):
+            return self._with_classes(card) if task == "classification" else self._with_labels(card)
+        by_sample = self.scores.by_sample if self.scores else {}
+        scores = {key: float(values[sample]) for key, values in by_sample.items()}
+        said += [f"{METRIC_TITLES.get(key, key)} {number(value, 3)}" for key, value in scores.items()]
+        return replace(card, caption=" · ".join(said), scores=scores)
+
+    def _pictures(self, sample: int) -> tuple[dict[str, Array], list[str]]:
+        """And what to say of them."""
+        task, depth = self.answers.task, None
+        predictions, targets = self.answers.maps(range(sample, sample + 1))
+        predicted, wanted = np.atleast_2d(predictions[0]), None if targets is None else np.atleast_2d(targets[0])
+        if task == "segmentation" and predicted.ndim == 3:
+            depth = self._slice(wanted, predicted)
+            predicted, wanted = predicted[depth], None if wanted is None else wanted[depth]
+        given = input_picture(self._input, self.size, sample, self.look.normalisation, depth)
+        draw = {"segmentation": self._segmentation, "depth": self._depth, "image": self._image}[task]
+        with np.errstate(all="ignore"):
+            panels = ({} if given is None else {"input": given}) | draw(given, wanted, predicted)
+        return panels, [] if depth is None else [f"Slice {depth}"]
+
+    def _slice(self, wanted: Array | None, predicted: Array) -> int:
+        if self.look.slice is not None:
+            return min(self.look.slice, len(predicted) - 1)
+        marked = predicted > 0 if wanted is None else (wanted != predicted) & (wanted >= 0)
+        return int(marked.sum((1, 2)).argmax()) if marked.any() else len(predicted) // 2
+
+    def _with_classes(self, card: Card) -> Card:
+        answers, values = self.answers, self.answers.prediction.one(card.sample)
+        predicted = int(answers.predicted_classes(values))
+        top: list[tuple[str, float | None]] = [(answers.class_name(predicted), None)]
+        if predicted >= 0 and (answers.prediction.lie.width or answers.threshold is not None):
+            has_width = answers.prediction.lie.width
+            top = self._top(
+                np.exp(forms.log_chances(values)) if has_width else np.abs([1, 0] - answers.chances(values))
+            )
+        if answers.target is None:
+            return replace(card, top=top)
+        wanted = int(answers.wanted_classes(answers.target.one(card.sample)))
+        target, right = (answers.class_name(wanted), wanted == predicted) if wanted >= 0 else ("ignored", None)
+        return replace(card, caption=f"target {target}", top=top, right=right, scores={"target": target})
+
+    def _with_labels(self, card: Card) -> Card:
+        answers = self.answers
+        chances = answers.chances(answers.prediction.one(card.sample))
+        top = self._top(chances, max(min(int(np.sum(chances > 0.5)), 8), TOP_CLASSES))
+        if answers.target is None:
+            return replace(card, top=top)
+        wanted = answers.target.one(card.sample) > 0
+        target = listing([answers.class_name(label) for label in np.flatnonzero(wanted).tolist()]) or "none"
+        right = bool(np.all(np.where(wanted, chances > 0.5, chances <= 0.5)))
+        return replace(card, caption=f"target {target}", top=top, right=right, scores={"target": target})
+
+    def _top(self, chances: Array, count: int = TOP_CLASSES) -> list[tuple[str, float | None]]:
+        chances = np.nan_to_num(chances)
         return [
-            (self.look.class_name(int(at)), float(chances[at]))
-            for at in np.argsort(-chances, kind="stable")[:TOP_CLASSES]
+            (self.answers.class_name(at), float(chances[at]))
+            for at in np.argsort(-chances, kind="stable")[:count].tolist()
         ]
 
     def _segmentation(self, given: Array | None, wanted: Array | None, predicted: Array) -> dict[str, Array]:
-        look = self.look
-        if (
-            self.answers.wanted is not None
-            and look.ignore != metrics.IGNORE
-            and metrics.is_binary_mask(self.answers.wanted)
-        ):
-            wanted = None if wanted is None else np.where(wanted == metrics.IGNORE, 1, wanted)
-            predicted = np.where(predicted == metrics.IGNORE, 1, predicted)
-        maps = {"target": wanted, "prediction": predicted}
-        panels = {
-            title: pixels.over(pixels.label_map(labels, look.ignore, look.palette), given, look.opacity)
-            for title, labels in maps.items()
-            if labels is not None
-        }
+        look, panels = self.look, {}
+        for title, labels in {"target": wanted, "prediction": predicted}.items():
+            if labels is not None:
+                self.classes_drawn.update(np.unique(labels).tolist())
+                panels[title] = pixels.over(pixels.label_map(labels, forms.NO_CLASS, look.palette), given, look.opacity)
         if wanted is not None:
-            wrong = np.where((wanted == look.ignore) | (wanted < 0), 2, wanted != predicted)
-            panels["errors"] = pixels.label_map(wrong, 2, ("#1b1b2f", colours.SERIES[1]))
+            panels["errors"] = pixels.label_map(
+                np.where(wanted < 0, 2, wanted != predicted), 2, ("#1b1b2f", colours.SERIES[1])
+            )
         return panels
 
     def _depth_scale(self) -> Scale:
-        depths = self.answers.predicted if self.answers.wanted is None else self.answers.wanted
-        seen = Scale.of(depths, log=True)
+        spread = evenly(range(self.size), 16)
+        maps = (self.answers.maps(range(sample, sample + 1)) for sample in spread)
+        seen = Scale.of(np.concatenate([(own if wanted is None else wanted).ravel() for own, wanted in maps]), log=True)
         high = self.look.max_depth or seen.high
         return Scale(min(seen.low, high / 2), high, self.look.colour_map, self.look.log_depth)
 

@@ -28,6 +28,11 @@ class Abandoned(BaseException):
     """Unwinds work that nobody waits for. Not an Exception, so that no handler takes it for a bad file."""
 
 
+def stop_if_abandoned() -> None:
+    if not still_wanted.get()():
+        raise Abandoned
+
+
 def parallel(
     work: Callable[[Item], Result], items: Sequence[Item], progress: Progress = no_progress, threads: int = THREADS
 ) -> list[Result]:
@@ -37,13 +42,11 @@ def parallel(
     failed = threading.Event()
 
     def take_items() -> None:
-        wanted = still_wanted.get()
         try:
             for index in pending:
                 if failed.is_set():
                     return
-                if not wanted():
-                    raise Abandoned
+                stop_if_abandoned()
                 results[index] = work(items[index])
                 progress(len(results), len(items))
         except BaseException:

@@ -55,13 +55,6 @@ def channel_axis(tensor: Tensor) -> int:
     return axes_of(tensor).channel
 
 
-def axes_against(prediction: Tensor, target: Tensor | None) -> Axes:
-    """A prediction's axes, given a target that the user may have chosen and that its name need not give away."""
-    axes = axes_of(prediction)
-    fitting = flow_axes.fitting_labels(prediction.shape, target.shape) if target else None
-    return Axes(fitting, Basis.GUESS) if fitting and axes.basis is Basis.GUESS else axes
-
-
 def is_depthwise(weight: Tensor) -> bool:
     if len(weight.shape) < 3:
         return False

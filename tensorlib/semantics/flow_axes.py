@@ -56,7 +56,7 @@ def guess(network: Network, known: Mapping[str, Kinds]) -> dict[str, Kinds]:
     return guessed
 
 
-def fitting_labels(scores: Shape, labels: Shape) -> Kinds | None:
+def _fitting_labels(scores: Shape, labels: Shape) -> Kinds | None:
     """A batch of score maps has its classes on the one axis that its label maps lack."""
     fitting = [axis for axis in (1, 3) if len(scores) == 4 and scores[:axis] + scores[axis + 1 :] == labels]
     if len(fitting) != 1:
@@ -140,7 +140,7 @@ def _by_sizes(header: Header, sizes: _Sizes) -> Kinds | None:
 def _by_targets(header: Header, targets: set[Shape]) -> Kinds | None:
     if header.role is not Role.PREDICTION:
         return None
-    return next(filter(None, (fitting_labels(header.shape, labels) for labels in sorted(targets))), None)
+    return next(filter(None, (_fitting_labels(header.shape, labels) for labels in sorted(targets))), None)
 
 
 def _as_attention(header: Header, facts: ModelFacts) -> Kinds | None:

@@ -93,3 +93,10 @@ def expert_of(name: str) -> tuple[str, int] | None:
     """The name of its layer of experts, and its number among them."""
     found = re.match(r"(.*?experts?(?:\.\w*?)??)[._]?([0-9]+)[./]", name)
     return (found[1].rstrip("."), int(found[2])) if found else None
+
+
+def block_of(name: str) -> str:
+    """The numbered block that a tensor lies in, such as layers.7, or else the last word of its layer's name."""
+    layer = layer_of(name).rpartition("::")[2]
+    found = re.search(r"[A-Za-z_]*[./]?[0-9]+(?=[./_]|$)", layer)
+    return found[0].lstrip("./") if found else re.split(r"[./]", layer)[-1]

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -197,10 +197,13 @@ def variance_after(weight: Tensor, channels: int) -> Tensor | None:
     return weight.beside(next((n.variance for n in norms if n.variance and network.width_of_norm(n) == channels), None))
 
 
-def in_computation_order(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Inputs and weights, then activations, the loss and gradients; within each, the source's own order."""
+def in_computation_order(tensors: Sequence[Tensor], outputs: Collection[Tensor] = ()) -> list[Tensor]:
+    """Inputs and weights, then activations, the loss and gradients; within each, the given order.
+
+    `outputs` count as activations, whatever their roles.
+    """
     # A forward pass updates batch norm statistics, so they follow its activations where those were saved.
     buffers = 4 if any(tensor.role is Role.ACTIVATION for tensor in tensors) else 1
     phases = {Role.INPUT: 0, Role.TARGET: 0, Role.ACTIVATION: 2, Role.PREDICTION: 3, Role.BUFFER: buffers}
     phases |= {Role.LOSS: 5, Role.GRADIENT: 6, Role.OPTIMIZER: 7}
-    return sorted(tensors, key=lambda tensor: phases.get(tensor.role, 1))
+    return sorted(tensors, key=lambda tensor: 2 if tensor in outputs else phases.get(tensor.role, 1))

@@ -19,6 +19,8 @@ _SETTINGS = re.compile(r"\b(schedulers?|param groups|hyper parameters|hparams|ar
 # Only a single number counts as bookkeeping by these, since a callback may also keep a copy of the weights.
 _COUNTER = re.compile(r"\b(save counter|global step|num items in batch)$|^(callbacks|loops|epoch$)\b")
 
+_SET = "(train|val|valid|test|eval)"
+
 # Each rule is matched against the name's words, lower case and joined by spaces. The first to match wins.
 _RULES = [
     (re.compile(pattern), role)
@@ -26,6 +28,8 @@ _RULES = [
         (r"\b(optimizers?|optim|exp avg|momentum buffer|adam|lr schedulers?)\b|^opt state\b", Role.OPTIMIZER),
         (r"\bgrad(ient)?s?\b", Role.GRADIENT),
         (r"\b(running|moving) (mean|var|variance)$|\bbatches tracked$|^buffers\b|\bbatch stats\b", Role.BUFFER),
+        (r"\b(gt|true|target|label|ground truth) masks?$", Role.TARGET),
+        (r"\b(preds?|predicted|predictions?) masks?$", Role.PREDICTION),
         (r"\b(masks?|position ids|inv freq|save counter|global step|masked bias)$", Role.BUFFER),
         (r"^(activations?|acts)\b(?!.* (weight|bias)$)", Role.ACTIVATION),
         (r"\b(bias|biases|beta)( (ih|hh) l( reverse)?)?$|^b$", Role.BIAS),
@@ -33,9 +37,12 @@ _RULES = [
         (r"^biases\b", Role.BIAS),
         (r"^(weights?|params|parameters)\b", Role.WEIGHT),
         (r"^((train|val|valid|validation|eval|test|total|batch|epoch|scalar) )?loss(es)?\b|\bloss$", Role.LOSS),
-        (r"\b(labels?|targets?|ground truth|y true|gt)\b|^y$", Role.TARGET),
-        (r"\b(logits|predictions?|preds?|probs|probabilities|y hat)\b|^outputs?$", Role.PREDICTION),
-        (r"^((model|train|val|test|samples?) )?(inputs?|images?|imgs?|x|pixel values)( ids)?$", Role.INPUT),
+        (rf"\b(labels?|targets?|ground truth|y true|gt)\b|^y( {_SET})?$|^{_SET} y$", Role.TARGET),
+        (
+            r"\b(logits|predictions?|preds?|predicted|probs|probabilities|y (hat|prob|proba|scores?))\b|^outputs?$",
+            Role.PREDICTION,
+        ),
+        (rf"^((model|{_SET}|samples?) )?(inputs?|images?|imgs?|x|pixel values)( ids| {_SET})?$", Role.INPUT),
         (r"\b(outputs?|out|inputs?|activations?|acts?|hidden|features?|relu|gelu|tanh|sigmoid)\b", Role.ACTIVATION),
     ]
 ]

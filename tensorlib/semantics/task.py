@@ -1,87 +1,104 @@
-"""Which tensors are input, target and prediction, and of what task."""
+"""The one guess at a task, from the target and the prediction together."""
 
-import difflib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
 
-from tensorlib.core.data import Shape, is_integer
-from tensorlib.core.meaning import TASKS, AxisKind, Role, Subrole
-from tensorlib.core.run import Run
-from tensorlib.core.tensor import Tensor
-from tensorlib.semantics.axes import Basis, axes_of
+from tensorlib.core.meaning import TASKS
+from tensorlib.semantics.arrangements import Traits, fitting
+from tensorlib.semantics.ends import End
 
-
-@dataclass(frozen=True)
-class Triplet:
-    task: str
-    prediction: str
-    target: str | None = None
-    input: str | None = None
+_HINTS = {
+    "segmentation": re.compile(r"\b(masks?|segs?|segmentations?)\b"),
+    "depth": re.compile(r"\b(depths?|disparity)\b"),
+    "image": re.compile(r"\b(images?|recon|reconstructions?|denoised|restored)\b"),
+    "tokens": re.compile(r"\b(tokens?|input ids)\b"),
+    **{task: re.compile(task) for task in ("classification", "multilabel", "regression")},
+}
 
 
-def triplets_among(run: Run, tensors: Sequence[Tensor]) -> list[Triplet]:
-    """One for each prediction, the likeliest first: fixed samples, then those with a target."""
-    readable = [tensor for tensor in tensors if tensor.has_values and tensor.shape and tensor.data.size]
-    triplets = {tensor: triplet_around(run, tensor, readable) for tensor in readable if tensor.role is Role.PREDICTION}
-
-    def unlikeliness(prediction: Tensor) -> tuple[bool, ...]:
-        is_fixed, is_given_to_loss = prediction.subrole is Subrole.FIXED_SAMPLE, "loss" in prediction.name.lower()
-        return not is_fixed, triplets[prediction].target is None, not is_given_to_loss
-
-    return [triplets[prediction] for prediction in sorted(triplets, key=unlikeliness)]
-
-
-def are_of_one_batch(a: Tensor, b: Tensor) -> bool:
-    """A recording's fixed samples and its training batch may be of one size, and are still other samples."""
-    return (a.subrole is Subrole.FIXED_SAMPLE) == (b.subrole is Subrole.FIXED_SAMPLE)
+def guess_tasks(prediction: Traits, target: Traits | None, given: End | None, recorded: object) -> list[str]:
+    """More than one where nothing decides."""
+    fits = [task for task in TASKS if fitting(task, prediction, target)]
+    names = [" ".join(one.end.words) for one in (prediction, target) if one]
+    hinted = [task for name in names for task, hint in _HINTS.items() if hint.search(name)]
+    if target and set(target.labels or ()) <= {0, 1} and target.labels and "classification" not in fits:
+        hinted = [task.replace("classification", "multilabel") for task in hinted]
+    if stated := [task for task in (*hinted[:1], recorded, *hinted) if task in fits]:
+        return [str(stated[0])]
+    guessed = _by_values(prediction, target, given, fits) if target else [_by_shape(prediction)]
+    return [task for task in guessed if task in fits] or guessed[:1]
 
 
-def sample_count(tensor: Tensor) -> int:
-    axes = axes_of(tensor)
-    batch = axes.find(AxisKind.BATCH) if axes.basis is Basis.USER else 0
-    return 1 if batch is None or not tensor.shape else tensor.shape[batch]
-
-
-def triplet_around(run: Run, prediction: Tensor, tensors: Sequence[Tensor], target_name: str | None = None) -> Triplet:
-    def nearest(role: Role) -> Tensor | None:
-        def likeness(tensor: Tensor) -> tuple[bool, float]:
-            fits = _extent(tensor) == _extent(prediction) if role is Role.TARGET else len(tensor.shape) >= 3
-            return fits, difflib.SequenceMatcher(None, tensor.name, prediction.name).ratio()
-
-        alike = [t for t in tensors if t.role is role and t.shape and are_of_one_batch(t, prediction)]
-        batch = [tensor for tensor in alike if sample_count(tensor) == sample_count(prediction)]
-        return max(batch, key=likeness, default=None)
-
-    target, given = saved_with(run, prediction, target_name) or nearest(Role.TARGET), nearest(Role.INPUT)
-    task = next((task for task in TASKS if task in prediction.name.lower()), None) or run.settings.get("task")
-    if task not in TASKS:
-        task = guess_task(
-            prediction.shape, prediction.dtype, target.shape if target else None, target.dtype if target else ""
-        )
-    return Triplet(task, prediction.name, target.name if target else None, given.name if given else None)
-
-
-def _extent(tensor: Tensor) -> list[int]:
-    """Height and width, wherever the channels are; nothing for what has no such axes."""
-    return sorted(tensor.shape[1:])[-2:] if len(tensor.shape) >= 3 else []
-
-
-def saved_with(run: Run, prediction: Tensor, name: str | None) -> Tensor | None:
-    """A tensor of the prediction's own step, mode and worker; or one that has no step."""
-    frame = prediction.frame
-    return run.tensor(name, frame.step, frame.mode, frame.worker) if name else None
-
-
-def guess_task(prediction: Shape, prediction_dtype: str, target: Shape | None, target_dtype: str) -> str:
-    if len([size for size in prediction[1:] if size > 1]) < 2:
+def _by_shape(prediction: Traits) -> str:
+    shape = prediction.shape
+    if len(shape) < 3 and not prediction.is_smooth:
         return "classification"
-    if is_integer(prediction_dtype) and not (len(prediction) == 4 and 3 in (prediction[1], prediction[3])):
+    if _has_colours(shape) and not prediction.is_binary:
+        return "image"
+    if prediction.are_ids or len(shape) > 3:
         return "segmentation"
-    if (
-        target is not None
-        and is_integer(target_dtype)
-        and (target != prediction or len(target) == 3 or 1 in target[1:])
-    ):
-        return "segmentation"
-    channels = 1 if len(prediction) == 3 else min(prediction[1], prediction[-1])
-    return "depth" if channels == 1 else "image" if channels == 3 else "segmentation"
+    return "tokens" if "logits" in prediction.end.words and not prediction.is_smooth else "depth"
+
+
+def _has_colours(shape: tuple[int, ...]) -> bool:
+    return (len(shape) == 4 and 3 in (shape[1], shape[3])) or (len(shape) == 3 and shape[2] == 3 < min(shape[:2]))
+
+
+def _by_values(prediction: Traits, target: Traits, given: End | None, fits: list[str]) -> list[str]:
+    sizes = [sorted(size for size in one.shape if size > 1) for one in (prediction, target)]
+    if sizes[0] != sizes[1]:
+        if "tokens" in fits and not target.is_smooth and len(prediction.shape) == 3:
+            return ["tokens"]
+        return [
+            "classification" if "classification" in fits else "segmentation" if sizes[1][1:] else _by_shape(prediction)
+        ]
+    rank = max(len(prediction.shape), len(target.shape))
+    if rank < 2:
+        return _of_a_column(prediction, target)
+    return _of_a_matrix(prediction, target, given) if rank == 2 else _of_maps(prediction, target, given)
+
+
+def _of_a_column(prediction: Traits, target: Traits) -> list[str]:
+    if target.labels is None:
+        return ["regression"]
+    if target.texts or prediction.are_ids or target.is_binary or target.labels == (-1, 1):
+        return ["classification"]
+    return ["regression", "classification"] if len(target.labels) == 2 else ["regression"]
+
+
+def _of_a_matrix(prediction: Traits, target: Traits, given: End | None) -> list[str]:
+    rows, columns = target.shape[0], target.shape[-1]
+    is_a_table = min(rows, columns) < 16 or max(rows, columns) >= 4 * min(rows, columns)
+    if len(target.end.shape) - 1 in target.sums_to_one or 1 in target.sums_to_one:
+        return ["classification"]
+    if target.is_smooth:
+        return _of_maps(prediction, target, given)
+    if target.labels and set(target.labels) <= {0, 1}:
+        is_named = "labels" in target.end.words and not prediction.are_ids
+        return ["multilabel"] if is_a_table or is_named or target.mean < 0.25 else ["multilabel", "segmentation"]
+    if target.labels and (prediction.are_ids or target.is_binary):
+        return ["tokens"] if -100 in target.labels or target.high > 255 else ["segmentation", "tokens"]
+    return ["regression"] if is_a_table or target.low < 0 else ["regression", "depth"]
+
+
+def _of_maps(prediction: Traits, target: Traits, given: End | None) -> list[str]:
+    has_colours = _has_colours(target.shape) or _has_colours(prediction.shape)
+    if target.labels is not None:
+        is_in_bytes = target.end.first.dtype == "uint8"
+        if target.is_binary or target.sums_to_one:
+            return ["segmentation"]
+        if is_in_bytes and (has_colours or len(target.labels) > 200):
+            return ["image"]
+        is_measured = target.end.first.dtype == "uint16" and target.high > 255 and len(target.labels) > 16
+        if prediction.are_ids and not is_measured:
+            return ["segmentation"]
+    if has_colours:
+        return ["image"]
+    if len(target.shape) > 3:
+        return ["segmentation" if target.sums_to_one else "regression"]
+    if target.low < 0 and not (target.low == -1 and target.high > 1):  # Some data sets mark holes with -1.
+        return ["image" if target.is_smooth else "regression"]
+    if given and _has_colours(tuple(size for size in given.shape if size > 1)):
+        return ["depth"]
+    if given and sorted(given.shape) == sorted(target.end.shape):
+        return ["image"] if target.high <= 1 else ["depth", "image"]
+    return ["depth"] if target.high > 1 else ["depth", "image"]

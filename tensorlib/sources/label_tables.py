@@ -71,7 +71,7 @@ def _place_of_header(lines: list[Line], separator: str) -> int | None:
         has_rows = sum(separator in later for _, later in lines[at:]) > len(lines[at:]) / 2
         if len(cells) > 1 and is_named and has_rows and not any(re.fullmatch("-?[0-9.]+", cell) for cell in cells):
             return at
-        if sum(map(bool, cells)) > 1 and not line.startswith("#"):
+        if sum(map(bool, cells)) > 1 and all(cells[1:-1]) and not line.startswith("#"):
             break
     return None
 
@@ -139,6 +139,9 @@ def _from_table(wanted: Wanted, lines: list[Row], has_header: bool) -> Labels:
     if not strays:
         place = _places(wanted, header, [cells for _, cells in rows])[0]
         strays = [at for at, cells in rows if not cells[place]]
+        bare = [at for at, cells in rows if width > 1 and sum(map(bool, cells)) == 1]
+        if len(bare) == 1 and len(rows) != wanted.rows:  # It is likelier a title than the one row without facts.
+            strays += bare
     if strays:
         raise SourceError(
             f"Line {min(strays)} of {wanted.file} lacks a label, or doesn't have the {width} columns of the others. "

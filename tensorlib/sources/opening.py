@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tensorlib.core.entry import Entry, Omission, Skipped
+from tensorlib.core.entry import Entry, Omission, Skipped, entry_in
 from tensorlib.core.errors import NeedsLayoutError, NoTensorsError, SourceError, TensorlibError
+from tensorlib.core.meaning import Role
 from tensorlib.core.run import Contents, Run
 from tensorlib.core.tensor import Frame
 from tensorlib.core.text import displayable, natural_key
@@ -143,7 +144,7 @@ def _tree(location: str, permit: Permit | None) -> Tree:
 def _with_meaning(load: Callable[[], Iterable[Entry | Skipped]], configs: config.Configs) -> list[Entry | Skipped]:
     items = list(load())
     entries = [item for item in items if isinstance(item, Entry)]
-    for entry in entries:
+    for entry in filter(None, map(entry_in, items)):
         roles.settle(entry)
     optimizer_state.label(entries)
     marking.mark(entries, configs.quantisation_of)
@@ -156,6 +157,8 @@ def _run(location: str, contents: Contents, tree: Tree) -> Run:
         frame.load, frame.model_facts = partial(_with_meaning, frame.load, configs), configs.facts
     run = Run(location, contents, tree)
     if any(frame.entries for frame in reversed(run.frames)) or run.logged_names():
+        return run
+    if {Role.TARGET, Role.PREDICTION} <= {entry.role for frame in run.frames for entry in frame.texts.values()}:
         return run
     causes = run.skipped or (run.without_tensors[:1] if tree.only else [])
     reasons = list(dict.fromkeys(item.reason for item in causes))

@@ -18,6 +18,13 @@ Result = TypeVar("Result")
 PROGRESS = object()  # As an argument, stands for the job's progress callback.
 
 
+@dataclasses.dataclass(frozen=True)
+class Derived:
+    """As an argument: a value that follows from the other arguments, and so is no part of the key."""
+
+    value: Any
+
+
 class _NotThereError(Exception):
     pass
 
@@ -36,6 +43,8 @@ def _address(value: Any) -> object:
         return value.ref, value.role, value.corrections, len(value.frame.entries)
     if isinstance(value, Run):
         return value.version, value.corrections
+    if isinstance(value, Derived):
+        return None
     if isinstance(value, np.ndarray | Data):
         raise TypeError("Values can't be a cache key: pass the Tensor.")
     if isinstance(value, list | tuple):
@@ -66,9 +75,8 @@ def get(
     try:
         result = cast(Result, _remembered(key, []))
     except _NotThereError:
-        result = waiting(
-            key, lambda report: compute(*(report if arg is PROGRESS else arg for arg in args)), doing, stage
-        )
+        plain = [arg.value if isinstance(arg, Derived) else arg for arg in args]
+        result = waiting(key, lambda report: compute(*(report if a is PROGRESS else a for a in plain)), doing, stage)
         _remembered(key, [result])
     if stage[0] and stage[1] == 1:
         st.session_state["status"].empty()

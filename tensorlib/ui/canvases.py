@@ -17,6 +17,7 @@ from tensorlib.figures import colours, of_embeddings, pixels
 from tensorlib.figures.colours import Scale
 from tensorlib.figures.kinds import Cards, Figure, HeatMap, Histogram, Scatter, TileGrid
 from tensorlib.reduce.distribution import Bars
+from tensorlib.ui import params
 
 WEB = Path(__file__).parent / "web"
 OnPick = Callable[[Any], None] | None
@@ -32,6 +33,10 @@ def _mount(kind: str, key: str, figure: Figure, data: Mapping[str, Any], on_pick
         if on_pick and (pick := st.session_state[key].get("pick")):
             on_pick(pick["value"])
 
+    def zoomed() -> None:
+        if zoom := st.session_state[key].get("zoom"):
+            params.put(zoom=zoom["value"])
+
     component = st.components.v2.component(
         f"loupe_{kind}", js=source("common.js") + source(f"{kind}.js"), css=source("figures.css")
     )
@@ -39,7 +44,7 @@ def _mount(kind: str, key: str, figure: Figure, data: Mapping[str, Any], on_pick
     content = json.dumps(
         {**data, "name": str(figure.title), "pickable": on_pick is not None}, separators=(",", ":")
     ).encode()
-    component(key=key, data=content, on_pick_change=picked)
+    component(key=key, data=content, on_pick_change=picked, on_zoom_change=zoomed)
 
 
 def _encoded(content: bytes) -> str:
@@ -148,12 +153,12 @@ def scatter(key: str, figure: Scatter, on_pick: OnPick) -> None:
     else:
         legend = {"special": [(name, f"rgb{colour}") for name, colour in figure.legend]}
     data = {
-        "map": f"{figure.title.subject} {figure.title.what}",  # The zoom holds from step to step of one map.
+        "zoom": zoom if len(zoom := params.numbers("zoom")) == 3 and zoom[0] > 0 else [1, 0.5, 0.5],
         "points": _floats(figure.shares),
         "labels": [of_embeddings.visible(label)[:40] for label in figure.labels],
         "groups": _encoded(figure.groups.astype(np.uint8).tobytes()),
         "palette": figure.palette,
-        "marked": figure.marked,
+        "marks": [(kind, colours.MARKS[kind], own) for kind, own in figure.marks.items() if own],
         "colouredBy": figure.coloured_by,
         "legend": legend,
     }

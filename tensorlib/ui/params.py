@@ -18,7 +18,9 @@ SHARED = (
     "mute",
 )  # fmt: skip
 # These mean something only for the tensor that they were chosen for.
-_ABOUT_ONE_TENSOR = re.compile(r"range|channel|axis|lead|channels_page|input_channel|as_colour|at[0-9]+|row|vocabulary")
+_ABOUT_ONE_TENSOR = re.compile(
+    r"range|channel|axis|lead|channels_page|input_channel|as_colour|at[0-9]+|row|vocabulary|zoom"
+)
 _TRAIL_LENGTH = 50
 
 
@@ -70,6 +72,8 @@ def _carried_to(page: str) -> Params:
         own = {}
     elif last_time.get("tensor") != now.get("tensor"):
         own = _about_no_tensor(own)
+    if page == "embeddings" and now.get("tensor") not in (None, last_time.get("tensor")):
+        own["carried"] = "1"  # Any matrix suits that page, but few that were chosen elsewhere were meant for it.
     return shared() | own
 
 

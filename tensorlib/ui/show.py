@@ -76,7 +76,7 @@ def draw(
         case TileGrid():
             canvases.tile_grid(key, shown, selected, on_pick, size)
         case Cards():
-            canvases.cards(key, shown, selected, on_pick, size or 104)
+            canvases.cards(key, shown, selected, on_pick, size)
         case Scatter():
             canvases.scatter(key, shown, on_pick)
         case Table():
@@ -165,9 +165,15 @@ def _table(key: str, table: Table, selected: object, on_pick: OnPick, most_heigh
     if on_pick:
         ticked = [selected] if isinstance(selected, int) and selected < len(cells) else []
         looks = data[columns[0].key] if columns else None
-        widget = controls.widget_key(f"table_{key}", looks, lambda held: list(held.selection.rows) == ticked)
-        how = {"key": widget, "selection_mode": "single-row", "selection_default": {"selection": {"rows": ticked}}}
-        how["on_select"] = lambda: on_pick(next(iter(st.session_state[widget].selection.rows), None))
+        widget = controls.widget_key(
+            f"table_{key}", looks, lambda held: list(held.selection.rows) == ticked and not held.selection.cells
+        )
+        how = {
+            "key": widget,
+            "selection_mode": ["single-row", "single-cell"],
+            "selection_default": {"selection": {"rows": ticked}},
+        }
+        how["on_select"] = lambda: on_pick(_picked_row(st.session_state[widget].selection))
     st.dataframe(
         data,
         column_config={column.key: _column_config(column, data[column.key]) for column in columns},
@@ -179,9 +185,14 @@ def _table(key: str, table: Table, selected: object, on_pick: OnPick, most_heigh
     )
 
 
+def _picked_row(selection: Any) -> int | None:
+    """A click on any of its cells picks a row, as its tick does."""
+    return next(iter([*(cell[0] for cell in selection.cells), *selection.rows]), None)
+
+
 def _column_config(column: Column, cells: Sequence[Any]) -> Any:
     config, label, hint = st.column_config, column.label or None, column.help or None
-    number_formats = {"count": "localized", "number": "%.4g", "precise": "%.6f", "percent": "%.1f%%"}
+    number_formats = {"count": "localized", "number": "%.4g", "precise": "%.6f", "share": "%.3f", "percent": "%.1f%%"}
     match column.kind:
         case "text":
             return config.TextColumn(label, help=hint)

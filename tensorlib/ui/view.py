@@ -53,8 +53,14 @@ def nothing_here(what: str, advice: str = "") -> None:
 
 
 def pick_tensor(
-    candidates: Sequence[Tensor], *preferred: Role, label: str = "Tensor", default: str | None = None
+    candidates: Sequence[Tensor],
+    *preferred: Role,
+    label: str = "Tensor",
+    default: str | None = None,
+    passed_over: bool = False,
 ) -> Tensor:
+    """With `passed_over`, the default is shown in place of the tensor that was chosen on another page."""
+
     def unsuitability(tensor: Tensor) -> tuple[int, ...]:
         preference = preferred.index(tensor.role) if tensor.role in preferred else len(preferred)
         return len(tensor.shape) <= 1, tensor.is_scalar, preference, tensor.subrole is Subrole.LAYER_INPUT
@@ -66,9 +72,12 @@ def pick_tensor(
     # One that is filtered out, or merely doesn't suit this page, isn't gone.
     is_elsewhere = any(tensor.name == wanted for tensor in current_view().everything)
     gone = "" if is_elsewhere else "tensor"
-    name = controls.select(
-        label, "tensor", names, default, gone=gone, titled=lambda name: by_name[name].label, width=340
-    )
+    name = default if passed_over else controls.chosen("tensor", names, default, gone)
+
+    def on_choose(chosen: str) -> None:
+        params.put(tensor=chosen, carried=None)
+
+    controls.choose(label, "tensor", names, name, on_choose, lambda one: by_name[one].label, width=340)
     params.show_tensor(name)
     return by_name[name]
 

@@ -1,56 +1,32 @@
 """Finds where two runs part."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from tensorlib.analysis.compare import difference, pairing
-from tensorlib.analysis.compare.pairing import Rules, Side
+from tensorlib.analysis.compare import difference, explaining, jumps, pairing
+from tensorlib.analysis.compare.jumps import Error, Judgement, Part
+from tensorlib.analysis.compare.pairing import Pairing, Rules, Side
+from tensorlib.analysis.compare.result import Comparison, Pair, unpaired
 from tensorlib.core.data import Progress, no_progress
-from tensorlib.core.entry import Skipped
 from tensorlib.core.errors import TensorlibError
+from tensorlib.core.meaning import Role
 from tensorlib.core.run import Run
 from tensorlib.core.tensor import Tensor
-from tensorlib.core.text import plural, shape_text
+from tensorlib.core.text import shape_text
 from tensorlib.reduce import reductions
 from tensorlib.reduce.engine import parallel
+from tensorlib.semantics.network import layer_name
 from tensorlib.sources.opening import as_run
 
-
-@dataclass(frozen=True, slots=True)
-class Pair:
-    """How two tensors differ. The numbers cover the places where both are finite."""
-
-    name: str
-    other_name: str
-    step: int | None
-    close: bool
-    max_abs: float | None = None
-    cosine: float | None = None
-    sqnr_db: float | None = None  # None where there is no error at all, or no signal.
-    max_abs_at: list[int] | None = None
-    max_rel: float | None = None
-    max_rel_at: list[int] | None = None
-    non_finite_in_a: int = 0  # NaN or infinity that the other side doesn't have in the same place.
-    non_finite_in_b: int = 0
-    axes: list[int] | None = None  # The transposition of B under which it was compared.
-    note: str = ""
-    other_step: int | None = None
-    mode: str | None = None
-    worker: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Comparison:
-    """Where two runs part. Pairs are in order of step, and then of computation."""
-
-    first_divergence: str | None
-    pairs: list[Pair]
-    only_in_a: list[str]
-    only_in_b: list[str]
-    skipped: list[Skipped] = field(default_factory=list)
-    steps_only_in_a: list[int] = field(default_factory=list)
-    steps_only_in_b: list[int] = field(default_factory=list)
+_MEASURES = (
+    "max_abs", "cosine", "sqnr_db", "max_abs_at", "max_rel", "max_rel_at", "non_finite_in_a", "non_finite_in_b", "axes",
+)  # fmt: skip
+_PARTS = {
+    **dict.fromkeys([Role.INPUT, Role.TARGET], Part.INPUTS),
+    **dict.fromkeys([Role.WEIGHT, Role.BIAS, Role.UNKNOWN], Part.WEIGHTS),
+    Role.GRADIENT: Part.GRADIENTS,
+}
 
 
 @dataclass(frozen=True)
@@ -86,8 +62,9 @@ def between(a: Side, b: Side, rules: Rules, tolerance: Tolerance, progress: Prog
         raise TensorlibError(
             f"No tensor of {a.run.location} or {b.run.location} matches {rules.match!r}. Widen the pattern."
         )
-    pairs = parallel(lambda both: _pair(*both, tolerance), paired.pairs, progress, threads=1)
-    return Comparison(
+    measured = parallel(lambda both: _measured(*both, both[0] in paired.outputs, tolerance), paired.pairs, progress, 1)
+    pairs = [pair for pair, _ in measured]
+    found = Comparison(
         next((pair.name for pair in pairs if not pair.close), None),
         pairs,
         list(paired.only_in_a),
@@ -95,67 +72,99 @@ def between(a: Side, b: Side, rules: Rules, tolerance: Tolerance, progress: Prog
         list(dict.fromkeys(a.run.skipped_so_far() + b.run.skipped_so_far())),
         paired.steps_only_in_a,
         paired.steps_only_in_b,
+        order_known=bool(pairs) and "" not in paired.order_bases,
     )
+    return _judged(found, [error for _, error in measured], paired, tolerance.ignore_layout)
 
 
-def verdict(comparison: Comparison) -> str:
-    differing = [pair for pair in comparison.pairs if not pair.close]
-    if not differing:
-        return (
-            f"Equal within tolerance: {plural(len(comparison.pairs), 'pair')}."
-            if comparison.pairs
-            else "No tensors could be paired."
-        )
-    first = differing[0]
-    when = "" if first.step is None or first.other_step not in (None, first.step) else f" at step {first.step:,},"
-    text = (
-        f"They first part{when} in {first.name}. {len(differing):,} of {plural(len(comparison.pairs), 'pair')} differ"
+def tensors_of(pair: Pair, a: Side, b: Side, rules: Rules) -> tuple[Tensor, Tensor]:
+    """As they were compared."""
+    if "fused with" not in pair.note:
+        ours = a.run.tensor(pair.name, pair.step, pair.mode, pair.worker)
+        return ours, b.run.tensor(pair.other_name, pair.other_step, rules.mode, b.worker)
+    again = pairing.pair(a, b, rules).pairs
+    return next((x, y) for x, y in again if (x.name, y.name, y.step) == (pair.name, pair.other_name, pair.other_step))
+
+
+def _judged(found: Comparison, errors: list[Error], paired: Pairing, ignore_layout: bool) -> Comparison:
+    """By the first step at which they differ by more than rounding."""
+    moments: dict[object, list[int]] = {}
+    for at, pair in enumerate(found.pairs):
+        moments.setdefault((pair.step, pair.mode, pair.worker), []).append(at)
+    judgement, own = Judgement(is_rounding=True), list[int]()
+    for places in moments.values():
+        if not all(found.pairs[at].close for at in places):
+            judgement, own = jumps.judge([errors[at] for at in places], found.order_known), places
+            if not judgement.is_rounding:
+                break
+    furthest = max((at for at in own if errors[at].size > 0), key=lambda at: errors[at].size, default=None)
+    has_gaps = bool(unpaired(found)) or any(item.is_a_gap for item in found.skipped)
+    is_turned = any(pair.axes and not pair.close for pair in found.pairs) and not ignore_layout
+    is_sound = judgement.is_rounding and not (has_gaps or is_turned)
+    found = replace(
+        found,
+        verdict="differs" if not is_sound else "rounding" if found.first_divergence else "equal",
+        suspect=judgement.jumps[0].name if judgement.jumps else None,
+        furthest=None if furthest is None else errors[furthest].name,
+        step=found.pairs[own[0]].step if own else None,
     )
-    ratios = {pair.name: pair.sqnr_db for pair in differing if pair.step == first.step and pair.sqnr_db is not None}
-    if len(ratios) < 2:
-        return f"{text}."
-    worst = min(ratios, key=ratios.__getitem__)
-    return f"{text}; {'there, ' if when else ''}{worst} is furthest off, at {ratios[worst]:.1f} dB."
+    return replace(found, summary=explaining.summary(found, judgement, paired))
 
 
-def unpaired(comparison: Comparison) -> dict[str, Sequence[object]]:
-    lists: dict[str, Sequence[object]] = {"Only in A": comparison.only_in_a, "Only in B": comparison.only_in_b}
-    lists |= {"Steps only in A": comparison.steps_only_in_a, "Steps only in B": comparison.steps_only_in_b}
-    return {title: items for title, items in lists.items() if items}
-
-
-def differs(comparison: Comparison) -> bool:
-    return (
-        comparison.first_divergence is not None
-        or bool(unpaired(comparison))
-        or any(item.is_a_gap for item in comparison.skipped)
-    )
-
-
-def _pair(a: Tensor, b: Tensor, tolerance: Tolerance) -> Pair:
+def _measured(a: Tensor, b: Tensor, is_output: bool, tolerance: Tolerance) -> tuple[Pair, Error]:
     note = ""
     try:
         if a.has_values and b.has_values:
-            measured = difference.difference(a, b, tolerance.rtol, tolerance.atol)
+            found = difference.difference(a, b, tolerance.rtol, tolerance.atol)
         else:
-            measured, note = _by_statistics(a, b, tolerance)
+            found, note = _by_statistics(a, b, tolerance)
     except TensorlibError as error:
-        measured, note = difference.Difference(close=False), str(error)
-    statistics = asdict(measured)
-    del statistics["same_norm"]
-    if measured.axes is not None:
-        note = f"{'Differs only in layout' if measured.close else 'Compared'}: B transposed by {tuple(measured.axes)}."
-        statistics["close"] = measured.close and tolerance.ignore_layout
-    elif a.shape != b.shape and not note:
-        note = f"The shapes differ: {shape_text(a.shape)} and {shape_text(b.shape)}."
-    packings = [
-        f"{side} is dequantised from {one.entry.packing}." for side, one in (("A", a), ("B", b)) if one.entry.packing
-    ]
-    note = " ".join(filter(None, [note, *packings]))
-    step = b.step if a.step is None else a.step
-    return Pair(
-        a.name, b.name, step, **statistics, note=note, other_step=b.step, mode=a.frame.mode, worker=a.frame.worker
+        found, note = difference.Difference(close=False), str(error)
+    part, size = Part.OUTPUTS if is_output else _PARTS.get(a.role, Part.OTHER), _relative_error(found)
+    if a.role is Role.BUFFER and a.frame.mode != "train":  # In training, a pass has just updated it.
+        part = Part.WEIGHTS
+    pair = Pair(
+        a.name,
+        b.name,
+        b.step if a.step is None else a.step,
+        close=found.close and (found.axes is None or tolerance.ignore_layout),
+        **{key: getattr(found, key) for key in _MEASURES},
+        note=" ".join(filter(None, [note or _note_on(found, a, b), *_origins(a, "A"), *_origins(b, "B")])),
+        other_step=b.step,
+        mode=a.frame.mode,
+        worker=a.frame.worker,
+        error=None if math.isnan(size) else size,
+        part=part.value,
     )
+    # Another layout shows in the shapes. A square weight that is turned fits as it is, and gives wrong results.
+    is_turned = found.axes is not None and a.shape == b.shape and part is Part.WEIGHTS and not tolerance.ignore_layout
+    peak = (found.max_abs or 0) / (found.largest or 1)
+    size, is_close = (math.sqrt(2), False) if is_turned else (size, found.close)
+    return pair, Error(a.name, layer_name(a), part, size, is_close, found.roundings, found.rms, peak)
+
+
+def _relative_error(found: difference.Difference) -> float:
+    if found.non_finite_in_a or found.non_finite_in_b:
+        return math.inf
+    if found.sqnr_db is not None:
+        return float(10 ** (-max(found.sqnr_db, -6000) / 20))
+    return 1.0 if found.max_abs else 0.0 if found.close else math.nan  # Where A is all zeros, B's norm is the measure.
+
+
+def _note_on(found: difference.Difference, a: Tensor, b: Tensor) -> str:
+    if found.axes is not None:
+        return f"{'Differs only in layout' if found.close else 'Compared'}: B transposed by {tuple(found.axes)}."
+    if found.permuted_axis is not None:
+        things = ("rows", "columns")[found.permuted_axis] if len(a.shape) == 2 else "slices"
+        return f"B has the same {things} (axis {found.permuted_axis}), merely permuted."
+    return "" if a.shape == b.shape else f"The shapes differ: {shape_text(a.shape)} and {shape_text(b.shape)}."
+
+
+def _origins(tensor: Tensor, side: str) -> Iterator[str]:
+    if tensor.entry.packing:
+        yield f"{side} is dequantised from {tensor.entry.packing}."
+    if tensor.entry.derived:
+        yield f"{side} is {tensor.entry.derived}."
 
 
 def _by_statistics(a: Tensor, b: Tensor, tolerance: Tolerance) -> tuple[difference.Difference, str]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tensorlib.analysis.compare import permutations
 from tensorlib.core.data import Array, Data, Shape, is_integer
 from tensorlib.core.tensor import Tensor
 from tensorlib.reduce.engine import THREADS, parallel
@@ -18,6 +20,7 @@ from tensorlib.sources.io.arrays import Transposed
 _PIECE = 2**16  # Small enough for its temporaries to stay in cache.
 MOST_TRANSPOSED = 2**26  # Values; a transposition is held whole.
 _MOST_ORDERS = 24
+_SAMPLE = 4096
 # Relative tolerance, and the spacing of the type near zero. Narrow types get twice their rounding error, and wide
 # ones room for sums taken in another order.
 _TOLERANCES = {
@@ -54,27 +57,65 @@ class Difference:
     non_finite_in_a: int = 0
     non_finite_in_b: int = 0
     axes: list[int] | None = None
-    same_norm: bool = False
+    permuted_axis: int | None = None  # Along which B has A's slices in another order.
+    rms: float = 0.0  # Of A.
+    largest: float = 0.0  # The largest magnitude on either side.
+    norm_gap: float = math.inf  # How far the sums of squares are apart, relative to the larger.
+    roundings: Sequence[float] = (0.0, 0.0)  # The relative spacing of each side's numbers.
 
 
 @cached_on_disk(Difference)
 def difference(a: Tensor, b: Tensor, rtol: float | None, atol: float | None) -> Difference:
-    """As they lie, or with B's axes in another order where the shapes need that or it makes the two equal."""
-    direct = _measure(a.data, b.data, rtol, atol) if a.shape == b.shape else None
-    # The same values in other places keep their norm and lose their direction.
-    if direct and (direct.close or not direct.same_norm):
-        return direct
+    """As they lie, or with B's axes in another order where the shapes need that or it makes the two agree."""
+    roundings = [rounding_of(a.data), rounding_of(b.data)]
+    return replace(_as_they_fit(a.data, b.data, rtol, atol, max(roundings)), roundings=roundings)
+
+
+def _as_they_fit(a: Data, b: Data, rtol: float | None, atol: float | None, rounding: float) -> Difference:
+    direct = _measure(a, b, rtol, atol) if a.shape == b.shape else None
+    if a.size > MOST_TRANSPOSED or (direct and not _may_be_rearranged(direct, rounding, a.size)):
+        return direct or Difference(close=False)
     best = direct
-    for axes in _orders(a.shape, b.shape) if a.data.size <= MOST_TRANSPOSED else ():
-        tried = replace(_measure(a.data, Transposed(b.data, axes), rtol, atol), axes=list(axes))
-        if tried.close:
+    for axes in orders(a.shape, b.shape):
+        tried = replace(_measure(a, Transposed(b, axes), rtol, atol), axes=list(axes))
+        if tried.close or (direct and (direct.cosine or 0) < 0.9 and (tried.cosine or 0) > 0.99):
             return tried
         if not direct and (best is None or (tried.cosine or 0) > (best.cosine or 0)):
             best = tried
+    for axis, reordered in permutations.candidates(a, b) if direct else ():
+        tried = _measure(a, reordered, rtol, atol)
+        if direct and (tried.close or (tried.sqnr_db or 0) > -20 * math.log10(rounding or 1e-300)):
+            return replace(direct, permuted_axis=axis)
     return best or Difference(close=False)
 
 
-def _orders(wanted: Shape, shape: Shape) -> list[Shape]:
+def _may_be_rearranged(direct: Difference, rounding: float, size: int) -> bool:
+    """The same values in other places keep their norm and lose their direction."""
+    if direct.close or direct.sqnr_db is None or direct.sqnr_db > -20 * math.log10(8 * rounding or 1e-300):
+        return False
+    # Rounding to the nearest number averages out, so a small difference needs norms that agree far better.
+    allowed = max(8 * rounding, 1e-3) if (direct.cosine or 0) < 0.9 else 6 * rounding / math.sqrt(size) + rounding**2
+    return direct.norm_gap <= allowed + 1e-9
+
+
+def rounding_of(data: Data) -> float:
+    """NumPy has no bfloat16, so people save such outputs as float32. Their unused bits give them away."""
+    own = tolerance(data.dtype)[0] / (5 if data.dtype in ("float32", "complex64") else 2)
+    if data.dtype not in ("float32", "float64") or not data.size:
+        return own
+    with data.open() as read, np.errstate(all="ignore"):
+        start = 0 if any(file.slow for file in data.files) else max(data.size // 2 - _SAMPLE, 0)
+        sample = read(start, min(start + _SAMPLE, data.size))
+        narrow = sample.astype(np.float32)
+    if not np.array_equal(narrow, sample, equal_nan=True):
+        return own
+    used = int(np.bitwise_or.reduce(narrow[np.isfinite(narrow)].view(np.uint32))) & (2**23 - 1)
+    lowest = (used & -used).bit_length() - 1
+    narrowest = {16: "bfloat16", 13: "float16"}.get(lowest) if data.size >= 16 else None
+    return tolerance(narrowest)[0] / 2 if narrowest else tolerance("float32")[0] / 5 if 0 <= lowest < 13 else own
+
+
+def orders(wanted: Shape, shape: Shape) -> list[Shape]:
     if sorted(wanted) != sorted(shape) or len(shape) > 6:
         return []
     orders = (axes for axes in itertools.permutations(range(len(shape))) if tuple(shape[at] for at in axes) == wanted)
@@ -127,7 +168,9 @@ def _measure(a: Data, b: Data, rtol: float | None, atol: float | None) -> Differ
         max_rel_at=_index(relative_at, a.shape) if worst else None,
         non_finite_in_a=only_a,
         non_finite_in_b=only_b,
-        same_norm=math.isclose(aa, bb, rel_tol=4 * relative + 1e-9),
+        rms=math.sqrt(aa / count) * scale,
+        largest=scale,
+        norm_gap=abs(aa - bb) / (max(aa, bb) or 1),
     )
 
 

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
+from tensorlib.analysis.compare import aligning, folding
+from tensorlib.core.meaning import Role
 from tensorlib.core.run import Run
 from tensorlib.core.tensor import Tensor, matching
 from tensorlib.core.text import Pattern
 from tensorlib.semantics.names import unwrapped
-from tensorlib.semantics.network import in_computation_order
+from tensorlib.semantics.network import in_computation_order, network_of
+from tensorlib.semantics.order import Order, order_of, outputs_among
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,13 @@ class Rules:
 @dataclass
 class Pairing:
     pairs: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    outputs: set[Tensor] = field(default_factory=set)  # Those of A that the model computed.
     only_in_a: dict[str, None] = field(default_factory=dict)
     only_in_b: dict[str, None] = field(default_factory=dict)
     steps_only_in_a: list[int] = field(default_factory=list)
     steps_only_in_b: list[int] = field(default_factory=list)
+    order_bases: dict[str, None] = field(default_factory=dict)  # How the order of each step's pairs is known.
+    out_of_order: dict[str, None] = field(default_factory=dict)  # Paired by their values, against their order.
 
 
 def pair(a: Side, b: Side, rules: Rules) -> Pairing:
@@ -88,7 +95,7 @@ def _pair_moment(
         (lambda t: unwrapped(t.name), lambda t: unwrapped(t.name)),
         (lambda t: renamed[t.name], lambda t: unwrapped(t.name)),
     ]
-    for our_key, their_key in [*keys, *([(_sizes, _sizes)] if rules.by_order else [])]:
+    for our_key, their_key in keys:
         free: dict[object, list[Tensor]] = {}
         taken = set(partners.values())
         for tensor in reversed(theirs):
@@ -97,15 +104,78 @@ def _pair_moment(
         for tensor in ours:
             if tensor not in partners and (waiting := free.get((place(tensor), our_key(tensor)))):
                 partners[tensor] = waiting.pop()
-    wanted = set(matching(ours + theirs, rules.match))
-    for tensor in in_computation_order(ours):
-        if tensor in partners and (tensor in wanted or partners[tensor] in wanted):
-            pairing.pairs.append((tensor, partners[tensor]))
-        elif tensor in wanted:
-            pairing.only_in_a[tensor.name] = None
-    taken = set(partners.values())
+    # Vectors wait until batch norms have been fused, or a norm's own would be taken for the fused biases.
+    if rules.by_order:
+        _align(pairing, partners, [t for t in ours if t.shape[1:]], [t for t in theirs if t.shape[1:]], place)
+    ours = _fuse(partners, ours, theirs)
+    mirrored = {b: a for a, b in partners.items()}
+    theirs = _fuse(mirrored, theirs, ours)
+    partners = {a: b for b, a in mirrored.items()}
+    if rules.by_order:
+        _align(pairing, partners, ours, theirs, place)
+    wanted, taken = set(matching(ours + theirs, rules.match)), set(partners.values())
+    chosen = {a: partners[a] for a in ours if a in partners and (a in wanted or partners[a] in wanted)}
+    pairing.pairs += [(a, chosen[a]) for a in _in_order(pairing, chosen, set(outputs_among(ours)))]
+    pairing.only_in_a.update({tensor.name: None for tensor in ours if tensor not in partners and tensor in wanted})
     pairing.only_in_b.update({tensor.name: None for tensor in theirs if tensor not in taken and tensor in wanted})
 
 
-def _sizes(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(sorted(tensor.shape))  # In any order, so that layouts may differ.
+def _align(
+    pairing: Pairing,
+    partners: dict[Tensor, Tensor],
+    ours: list[Tensor],
+    theirs: list[Tensor],
+    place: Callable[[Tensor], object],
+) -> None:
+    groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+    for side, (tensors, taken) in enumerate([(ours, set(partners)), (theirs, set(partners.values()))]):
+        outputs = order_of(outputs_among(tensors)).tensors
+        in_network = sorted(tensors, key=lambda tensor: tensor.entry.position or 0)
+        for tensor in dict.fromkeys([*outputs, *in_network]):
+            if tensor not in taken:
+                # Sizes count in any order, so that layouts may differ.
+                groups.setdefault((place(tensor), *sorted(tensor.shape)), ([], []))[side].append(tensor)
+    for own, other in groups.values():
+        found = aligning.aligned(own, other)
+        partners.update({own[row]: other[column] for row, column in found})
+        pairing.out_of_order |= {own[b[0]].name: None for a, b in pairwise(found) if b[1] < a[1]}
+
+
+def _fuse(partners: dict[Tensor, Tensor], ours: list[Tensor], theirs: list[Tensor]) -> list[Tensor]:
+    """Where only our side has batch norms, gives it with them fused into their layers, and changes the partners."""
+    taken = set(partners.values())
+    if not any(tensor.role is Role.BUFFER and tensor not in partners for tensor in ours):
+        return ours
+    paired = {tensor.name for tensor in partners if tensor.role is Role.BUFFER}
+    replaced: dict[Tensor, list[Tensor]] = {}
+    by_name = {(tensor.frame, tensor.name): tensor for tensor in (*ours, *theirs)}
+    for weight, partner in list(partners.items()):
+        found = folding.folded(weight, partner)
+        if found is None or found.used & paired:
+            continue
+        for used in filter(None, (by_name.get((weight.frame, name)) for name in found.used)):
+            taken.discard(partners.pop(used, used))
+            replaced[used] = []
+        replaced[weight] = [found.weight, found.bias]
+        partners[found.weight] = partners.pop(weight)
+        bias = by_name.get((partner.frame, network_of(partner).bias_of(partner.name) or ""))
+        if bias and bias not in taken:
+            partners[found.bias] = bias
+    return [new for tensor in ours for new in replaced.get(tensor, [tensor])]
+
+
+def _in_order(pairing: Pairing, partners: dict[Tensor, Tensor], outputs: set[Tensor]) -> list[Tensor]:
+    """A's tensors. Either side may know the order of the outputs."""
+    pairing.outputs |= outputs
+    ordered: list[Tensor] = []
+    for frame in dict.fromkeys(tensor.frame for tensor in partners):
+        own = [tensor for tensor in partners if tensor.frame is frame]
+        computed = [tensor for tensor in own if tensor in outputs]
+        judged = computed or [tensor for tensor in own if tensor.role is Role.WEIGHT] or own
+        order = order_of(judged)
+        if not order.basis and (other := order_of([partners[tensor] for tensor in judged])).basis:
+            places = {tensor: at for at, tensor in enumerate(other.tensors)}
+            order = Order(sorted(judged, key=lambda tensor: places[partners[tensor]]), other.basis)
+        pairing.order_bases[order.basis] = None
+        ordered += [*(tensor for tensor in own if tensor not in outputs), *(order.tensors if computed else ())]
+    return in_computation_order(ordered, outputs)

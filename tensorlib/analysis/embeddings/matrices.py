@@ -28,6 +28,10 @@ def candidates(tensors: Sequence[Tensor]) -> list[Tensor]:
     )
 
 
+def is_an_embedding(tensor: Tensor) -> bool:
+    return tensor.role in (Role.WEIGHT, Role.UNKNOWN) and names.may_have_a_vocabulary(tensor)
+
+
 def with_items_in_rows(tensor: Tensor) -> Tensor:
     """The tensor itself, unless the user has said that its second axis holds the items."""
     axes = axes_of(tensor)

@@ -1,5 +1,7 @@
 """The labels of a matrix's rows."""
 
+from collections.abc import Sequence
+
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.run import Run
 from tensorlib.core.tensor import Tensor
@@ -45,16 +47,42 @@ def found_labels(run: Run, tensor: Tensor) -> Labels | None:
     return None
 
 
+def as_text(tokens: Sequence[str]) -> list[str]:
+    """Each as people type it. Tokenizers write a leading space as Ġ or ▁, and some write every byte as a letter."""
+    if sum(token.startswith("Ġ") for token in tokens) <= len(tokens) / 20:
+        return [token.replace("▁", " ").removesuffix("</w>") for token in tokens]
+    plain = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    as_byte = {256 + at: byte for at, byte in enumerate(byte for byte in range(256) if byte not in plain)}
+
+    def decoded(token: str) -> str:
+        try:
+            return token.translate(as_byte).encode("latin-1").decode()
+        except UnicodeError:  # It is a part of a character, or a special token.
+            return token
+
+    return list(map(decoded, tokens))
+
+
 def row_of(label: str, labels: Labels) -> int:
     if label in labels.names:
         return labels.names.index(label)
-    similar = [repr(name) for name in (labels.names[row] for row in search(label, labels)[:5])]
+    rows, texts = search(label, labels), as_text(labels.names)
+    if rows and texts[rows[0]].strip(" ") == label.strip(" "):
+        return rows[0]
+    similar = [repr(labels.names[row]) for row in rows[:5]]
     hint = f"Did you mean {listing(similar)}?" if similar else "Check its spelling, and the vocabulary."
     raise TensorlibError(f"No row is labelled {label!r} in {labels.file or 'a matrix without a vocabulary'}. {hint}")
 
 
 def search(text: str, labels: Labels) -> list[int]:
-    """Rows whose label holds the text; the closest match first."""
-    wanted = text.casefold()
-    rows = [row for row, name in enumerate(labels.names) if wanted in name.casefold()]
-    return sorted(rows, key=lambda row: (labels.names[row] != text, len(labels.names[row])))
+    """Rows whose label holds the text, as it is stored or as people type it; the closest match first."""
+    texts, bare = as_text(labels.names), text.strip(" ") or text
+    wanted = bare.casefold()
+    rows = [row for row, own in enumerate(texts) if wanted in own.casefold() or wanted in labels.names[row].casefold()]
+
+    def distance(row: int) -> tuple[int, ...]:
+        word = texts[row].strip(" ").removeprefix("##")
+        is_exact = text in (labels.names[row], texts[row])
+        return not is_exact, word != bare, word.casefold() != wanted, not word.casefold().startswith(wanted), len(word)
+
+    return sorted(rows, key=distance)

@@ -1,160 +1,167 @@
 """Brings targets and predictions, as people save them, into one form for each task."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 
-from tensorlib.core.data import Array, is_integer
+from tensorlib.analysis.predictions.samples import Samples
+from tensorlib.core.data import Array, Shape
 from tensorlib.core.errors import TensorlibError
-from tensorlib.core.meaning import TASKS, AxisKind
-from tensorlib.core.text import listing
 from tensorlib.reduce.passes import as_float
-from tensorlib.semantics.axes import Axes, Basis
 
-MOST_CLASSES = 2**20
+NO_CLASS = -1  # In a target, a place that is left out. In a prediction, no answer, which is a mistake.
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What the user has said. Whatever is left open is worked out, or asked for."""
+
+    task: str | None = None
+    classes: int | None = None
+    ignore: int | Literal["automatic"] | None = "automatic"
+    scores: str | None = None  # What a lone score for each class is: "logits" or "probabilities".
+    first_label: int | None = None
+    shift: int | None = None  # By how many places a target lies after the scores that predict it.
+    depth_scale: float | None = None  # How many units of a depth in whole numbers make one of the other.
+    class_names: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    """Class ids (N,) or (N, H, W); depths (N, H, W); or pictures (N, H, W, C). A class of -1 stands for no answer."""
+    """A prediction and its target, with all that is needed to read them."""
 
-    predicted: Array
-    wanted: Array | None
+    task: str
+    prediction: Samples
+    target: Samples | None
+    asked: Asked = Asked()
     classes: int = 0
-    probabilities: Array | None = None  # (N, classes), for classification from scores.
+    class_names: tuple[str, ...] = ()
+    threshold: float | None = None  # Above it, a lone score means yes. None where the prediction holds ids.
+    predicted_as: Mapping[int, int] = field(default_factory=dict)  # The classes of labels that aren't their own.
+    wanted_as: Mapping[int, int] = field(default_factory=dict)
+    units: tuple[float, float] = (1.0, 1.0)  # What the prediction's and the target's depths are divided by.
+    assumptions: tuple[str, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return self.prediction.count
+
+    @property
+    def ignore(self) -> int | None:
+        return None if self.asked.ignore == "automatic" else self.asked.ignore
+
+    def class_name(self, label: int) -> str:
+        return class_name(self.class_names, label)
+
+    def wanted_classes(self, values: Array) -> Array:
+        assert self.target
+        return relabelled(best(values) if self.target.lie.width else ids(values), self.wanted_as).clip(NO_CLASS)
+
+    def predicted_classes(self, values: Array) -> Array:
+        if self.prediction.lie.width:
+            return best(values)
+        if self.threshold is None:
+            return relabelled(ids(values), self.predicted_as).clip(NO_CLASS)
+        values = as_float(values)
+        return np.where(np.isnan(values), NO_CLASS, values > self.threshold)
+
+    def chances(self, values: Array) -> Array:
+        """Of a lone score for each class."""
+        values = as_float(values).astype(np.float64)
+        if self.threshold == 0:
+            return np.asarray(0.5 + np.tanh(values / 2) / 2)
+        return values / (2 * (self.threshold or 0.5))
+
+    def maps(self, samples: range) -> tuple[Array, Array | None]:
+        """Classes, depths or pixels, for the tasks whose samples are pictures."""
+        predicted = self.prediction.read(samples)
+        wanted = self.target.read(samples) if self.target else None
+        if self.task == "segmentation":
+            wanted = None if wanted is None else self.wanted_classes(wanted)
+            has_scores = self.prediction.lie.width or self.threshold is not None
+            if wanted is not None and has_scores and predicted.shape[1 : wanted.ndim] != wanted.shape[1:]:
+                predicted = np.stack([self._enlarged_classes(one, wanted.shape[1:]) for one in predicted])
+            else:
+                predicted = self.predicted_classes(predicted)
+        elif self.task == "depth":
+            predicted = as_float(predicted) / self.units[0]
+            wanted = None if wanted is None else as_float(wanted) / self.units[1]
+        elif not self.prediction.lie.width:
+            predicted, wanted = predicted[..., None], None if wanted is None else wanted[..., None]
+        if self.target and wanted is not None and wanted.shape != predicted.shape:
+            raise TensorlibError(
+                f"Sample {samples[0]} has the shape {predicted.shape[1:]} in {self.prediction.end.name} and "
+                f"{wanted.shape[1:]} in {self.target.end.name}. Save them at one size."
+            )
+        return predicted, wanted
+
+    def _enlarged_classes(self, scores: Array, space: Shape) -> Array:
+        """A class at a time, since all of them at full size may not fit in memory."""
+        if not self.prediction.lie.width:
+            return self.predicted_classes(enlarged(scores, space))
+        highest, found = np.full(space, -np.inf), np.zeros(space, np.int64)
+        for label in range(scores.shape[-1]):
+            own = enlarged(scores[..., label], space)
+            found[own > highest] = label
+            highest = np.maximum(highest, own)
+        return np.where(np.isnan(highest), NO_CLASS, found)
 
 
-def answers(task: str, prediction: Array, axes: Axes, target: tuple[Array, Axes] | None) -> Answers:
-    if task not in TASKS:
-        raise TensorlibError(f"There is no task {task!r}. Choose from {listing(TASKS)}.")
-    try:
-        if not prediction.size:
-            raise ValueError
-        with np.errstate(all="ignore"):
-            found = _FORMS[task](in_order(prediction, axes, task), in_order(*target, task) if target else None)
-        if found.wanted is not None and found.wanted.shape != found.predicted.shape:
-            raise ValueError
-    except ValueError:
-        given = "no target" if target is None else f"a target of shape {target[0].shape}"
-        raise TensorlibError(
-            f"A prediction of shape {prediction.shape} and {given} don't fit {task}, which takes {_EXPECTED[task]}. "
-            "Choose other tensors or another task, or correct their axes."
-        ) from None
-    return found
+def class_name(names: Sequence[str], label: int) -> str:
+    return "none" if label < 0 else names[label] if label < len(names) else str(label)
 
 
-def in_order(values: Array, axes: Axes, task: str) -> Array:
-    """With the batch first and the channels or classes last, which is how each task's form takes its arrays.
-
-    Below four axes a guess is not applied, since the task knows better what such an array must be.
-    """
-    is_one_picture = task == "image" and values.ndim == 3 and axes.find(AxisKind.BATCH) is None
-    if not (values.ndim == 4 or axes.basis is Basis.USER or is_one_picture):
-        return values
-    batch, channel = axes.find(AxisKind.BATCH), axes.named_channel
-    between = [axis for axis in range(values.ndim) if axis not in (batch, channel)]
-    ordered = values.transpose([axis for axis in (batch, *between, channel) if axis is not None])
-    return ordered[None] if batch is None else ordered
+def ids(values: Array) -> Array:
+    if values.dtype.kind in "iub":
+        return values.astype(np.int64)
+    return np.nan_to_num(as_float(values), nan=np.iinfo(np.int32).min).astype(np.int64)
 
 
-def pictures(values: Array) -> Array:
-    """Arrays in order, as (N, H, W, C)."""
-    if values.ndim not in (2, 3, 4):
-        raise ValueError
-    if values.ndim == 2:
-        return values[None, :, :, None]
-    return values[..., None] if values.ndim == 3 else values
-
-
-def _is_ids(values: Array) -> bool:
-    return is_integer(values.dtype.name) or bool(np.all(as_float(values) == np.rint(as_float(values))))
-
-
-def _ids(values: Array) -> Array:
-    if not _is_ids(values):
-        raise ValueError
-    return values.astype(np.int64)
-
-
-def _best(scores: Array, axis: int) -> Array:
+def best(scores: Array) -> Array:
     scores = as_float(scores)
-    return np.where(np.isnan(scores).any(axis), -1, scores.argmax(axis))
+    return np.where(np.isnan(scores.max(-1)), NO_CLASS, scores.argmax(-1))
 
 
-def _chance_of_one(scores: Array) -> Array:
-    """For one column of logits or probabilities."""
-    scores = as_float(scores).astype(np.float64)
-    return scores if not np.any((scores < 0) | (scores > 1)) else 1 / (1 + np.exp(-scores))
+def relabelled(labels: Array, classes: Mapping[int, int]) -> Array:
+    if not classes:
+        return labels
+    old = np.array(sorted(classes))
+    at = np.searchsorted(old, labels).clip(max=len(old) - 1)
+    return np.where(old[at] == labels, np.array([classes[label] for label in old.tolist()])[at], labels)
 
 
-def _classification(prediction: Array, target: Array | None) -> Answers:
-    if prediction.ndim == 1 and target is not None and target.size == 1 < prediction.size:
-        prediction = prediction[None]  # One sample's scores.
-    scores = np.atleast_1d(prediction)
-    if len([size for size in scores.shape[1:] if size > 1]) > 1:
-        raise ValueError
-    scores = scores.reshape(len(scores), -1)
-    wanted = None
-    if target is not None:
-        target = np.atleast_1d(target).reshape(len(np.atleast_1d(target)), -1)
-        wanted = _ids(target[:, 0]) if target.shape[1] == 1 else _best(target, 1)
-        if target.shape[1] > 1 and scores.shape[1] not in (1, target.shape[1]):
-            raise ValueError
-    if scores.shape[1] == 1 and _is_ids(scores) and (is_integer(scores.dtype.name) or scores.min() >= 0):
-        return Answers(_ids(scores[:, 0]), wanted)
-    if scores.shape[1] == 1:
-        chance = _chance_of_one(scores)
-        probabilities = np.concatenate([1 - chance, chance], axis=1)
-        return Answers(_best(probabilities, 1), wanted, 2, probabilities)
-    probabilities = as_float(scores).astype(np.float64)
-    if np.any(probabilities < 0) or np.any(np.abs(probabilities.sum(1) - 1) > 0.02):
-        probabilities = np.exp(probabilities - probabilities.max(1, keepdims=True))
-        probabilities /= probabilities.sum(1, keepdims=True)
-    return Answers(_best(scores, 1), wanted, scores.shape[1], probabilities)
+def enlarged(values: Array, space: Shape) -> Array:
+    """Linear along each axis, as torch's interpolate is without align_corners."""
+    values = as_float(values)
+    for axis, size in enumerate(space):
+        places = np.clip((np.arange(size) + 0.5) * values.shape[axis] / size - 0.5, 0, values.shape[axis] - 1)
+        low = places.astype(np.intp)
+        share = (places - low).astype(values.dtype).reshape([-1 if at == axis else 1 for at in range(values.ndim)])
+        above = values.take(np.minimum(low + 1, values.shape[axis] - 1), axis)
+        values = values.take(low, axis) * (1 - share) + above * share
+    return values
 
 
-def _segmentation(prediction: Array, target: Array | None) -> Answers:
-    if target is not None and target.ndim == 1:  # Pixels in a row, as ids or with a row of scores each.
-        target, prediction = target[None, None], prediction[None, None]
-    if target is not None and target.ndim == 2:
-        if prediction.ndim == 3 and prediction.shape[1:] == target.shape and len(prediction) > 1:
-            prediction = np.moveaxis(prediction, 0, 2)  # These are one sample's scores, with the classes first.
-        has_batch = prediction.ndim == 4 or prediction.shape == (1, *target.shape)
-        target, prediction = target[None], prediction if has_batch else prediction[None]
-    if target is not None and target.ndim == 4:  # One channel of ids, or one-hot.
-        target = target.squeeze(3) if target.shape[3] == 1 else _best(target, 3)
-    wanted = None if target is None else _ids(target)
-    prediction = prediction[None] if prediction.ndim == 2 else prediction
-    if prediction.ndim == 4:
-        if prediction.shape[3] > 1:
-            return Answers(_best(prediction, 3), wanted, prediction.shape[3])
-        prediction = prediction.squeeze(3)
-    if prediction.ndim != 3:
-        raise ValueError
-    if _is_ids(prediction) and (is_integer(prediction.dtype.name) or prediction.min() >= 0):
-        return Answers(_ids(prediction), wanted)
-    chance = _chance_of_one(prediction)
-    return Answers(np.where(np.isnan(chance), -1, chance > 0.5), wanted, 2)
+def log_chances(scores: Array) -> Array:
+    """Of rows of logits, or of rows that are probabilities already."""
+    scores = as_float(scores)
+    with np.errstate(all="ignore"):
+        if not np.any(scores < 0) and not np.any(np.abs(scores.sum(-1) - 1) > 0.02):
+            return np.asarray(np.log(scores.astype(np.float64)))
+        shifted = scores - scores.max(-1, keepdims=True)
+        return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True, dtype=np.float64)))
 
 
-def _depth(prediction: Array, target: Array | None) -> Answers:
-    def maps(values: Array) -> Array:
-        values = values.squeeze(3) if values.ndim == 4 else values
-        if values.ndim not in (2, 3):
-            raise ValueError
-        return as_float(values if values.ndim == 3 else values[None])
-
-    return Answers(maps(prediction), None if target is None else maps(target))
+def shifted(labels: Array, shift: int) -> Array:
+    """Puts each label at the place that predicts it."""
+    return np.pad(labels[:, shift:], ((0, 0), (0, shift)), constant_values=NO_CLASS)
 
 
-def _image(prediction: Array, target: Array | None) -> Answers:
-    return Answers(pictures(prediction), None if target is None else pictures(target))
-
-
-_FORMS = {"classification": _classification, "segmentation": _segmentation, "depth": _depth, "image": _image}
-_EXPECTED = {
-    "classification": "scores (N, classes) or ids (N,), and ids or one-hot rows for the same N",
-    "segmentation": "scores (N, classes, H, W) or (N, H, W, classes) or ids (N, H, W), and ids of the same N, H and W",
-    "depth": "two sets of maps (N, H, W), with or without an axis of one channel",
-    "image": "two sets of pictures of one size, channels first or last",
-}
+def answered(answers: Answers, assumption: str = "", **settled: Any) -> Answers:
+    """With something settled, so that other steps are read in the same way."""
+    assumptions = (*answers.assumptions, *filter(None, [assumption]))
+    return replace(answers, asked=replace(answers.asked, **settled), assumptions=assumptions)

@@ -1,17 +1,22 @@
 """Each task's metrics, over all samples and for each."""
 
+from __future__ import annotations
+
 import math
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from tensorlib.analysis.predictions.forms import MOST_CLASSES, Answers
-from tensorlib.core.data import Array
+from tensorlib.analysis.predictions import forms
+from tensorlib.analysis.predictions.forms import Answers
+from tensorlib.analysis.predictions.samples import Samples
+from tensorlib.core.data import Array, Progress, no_progress
 from tensorlib.core.errors import TensorlibError
+from tensorlib.reduce import reductions
 from tensorlib.reduce.passes import as_float
-
-IGNORE = 255
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,44 +25,38 @@ class Scores:
     by_sample: dict[str, Array]
     badness: Array  # Sorts samples, with the worst highest.
     confusion: Array = field(default_factory=lambda: np.zeros((0, 3), np.int64))  # Rows of target, prediction, count.
-    classes: int = 0
+    # For each class: how often it was rightly predicted, how often it was the target, and how often the prediction.
+    by_class: Array = field(default_factory=lambda: np.zeros((3, 0), np.int64))
 
     @property
     def worst_first(self) -> Array:
         return np.argsort(-np.where(np.isnan(self.badness), np.inf, self.badness), kind="stable")
 
 
-def score(task: str, answers: Answers, classes: int | None = None, ignore: int | None = IGNORE) -> Scores:
-    if answers.wanted is None:
-        raise TensorlibError("There is no target to score against. Choose one.")
+def score(answers: Answers, progress: Progress = no_progress) -> Scores:
+    if answers.target is None:
+        raise TensorlibError(f"Nothing looks like the target of {answers.prediction.end.name}. Name one with --target.")
     with np.errstate(all="ignore"):
-        if task == "classification":
-            return _classification(answers, answers.wanted, classes)
-        if task == "segmentation":
-            return _segmentation(answers, answers.wanted, classes, ignore)
-        return (_depth if task == "depth" else _image)(answers.predicted, answers.wanted)
+        return _TASKS[answers.task](answers, answers.target, progress)
 
 
 def _finite(value: Any) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def _class_count(answers: Answers, wanted: Array, predicted: Array, given: int | None) -> int:
-    highest = int(max(wanted.max(initial=0), predicted.max(initial=0)))
-    count = given or answers.classes or highest + 1
-    if not highest < count <= MOST_CLASSES:
-        raise TensorlibError(
-            f"There is a class {highest:,}, "
-            f"but {f'only {count:,} classes' if count <= MOST_CLASSES else 'that is too many'}. "
-            "Set the number of classes, or the label to ignore."
-        )
-    return count
+def _stretches(answers: Answers, progress: Progress) -> Iterator[range]:
+    """The shorter of the two ends', since scores may be smaller than their target."""
+    ends = [answers.prediction, *filter(None, [answers.target])]
+    for stretch in max((list(end.stretches()) for end in ends), key=len):
+        yield stretch
+        progress(stretch.stop, answers.count)
 
 
 def _confusion(wanted: Array, predicted: Array, classes: int) -> Array:
     """Sparse, as a vocabulary's worth of classes would make a matrix of gigabytes."""
-    cells = wanted * (classes + 1) + predicted + 1
-    if classes <= 2048:
+    known = wanted >= 0
+    cells = wanted[known] * (classes + 1) + predicted[known] + 1
+    if classes <= 256:
         counts = np.bincount(cells)
         cells, counts = np.flatnonzero(counts), counts[counts > 0]
     else:
@@ -65,26 +64,109 @@ def _confusion(wanted: Array, predicted: Array, classes: int) -> Array:
     return np.stack([cells // (classes + 1), cells % (classes + 1) - 1, counts], axis=1)
 
 
-def _classification(answers: Answers, wanted: Array, given: int | None) -> Scores:
-    known = wanted >= 0  # Negative labels mark samples to leave out.
-    classes = _class_count(answers, wanted[known], answers.predicted[known], given)
-    right = answers.predicted == wanted
-    sure = np.ones(len(wanted)) if answers.probabilities is None else answers.probabilities.max(1)
+def _by_class(confusion: Array, classes: int) -> Array:
+    wanted, predicted, counts = confusion.T
+    hits = np.bincount(wanted, counts * (wanted == predicted), classes)
+    totals = np.bincount(wanted, counts, classes), np.bincount(predicted + 1, counts, classes + 1)[1:]
+    return np.stack([hits, *totals]).astype(np.int64)
+
+
+def _of_each_place(answers: Answers, wanted: Array, progress: Progress) -> tuple[Array, Array, Array]:
+    """The predicted class, the chance that it was given, and the loss."""
+    parts, done = [], 0
+    for rows in answers.prediction.rows():
+        own, places = wanted[done : done + len(rows)], np.arange(len(rows))
+        if answers.prediction.lie.width:
+            chances = forms.log_chances(rows)
+            parts.append((forms.best(rows), np.exp(chances.max(1)), -chances[places, own.clip(0, rows.shape[1] - 1)]))
+        else:
+            yes = np.full(len(rows), np.nan) if answers.threshold is None else answers.chances(rows[:, 0])
+            parts.append(
+                (answers.predicted_classes(rows[:, 0]), np.maximum(yes, 1 - yes), -np.log(np.where(own, yes, 1 - yes)))
+            )
+        done += len(rows)
+        progress(done, len(wanted))
+    predicted, confidence, loss = map(np.concatenate, zip(*parts, strict=True))
+    return predicted, confidence, loss
+
+
+def _classification(answers: Answers, target: Samples, progress: Progress) -> Scores:
+    wanted = np.concatenate([answers.wanted_classes(target.read(stretch)) for stretch in target.stretches()])
+    predicted, confidence, _ = _of_each_place(answers, wanted, progress)
+    known, right, sure = wanted >= 0, predicted == wanted, np.nan_to_num(confidence, nan=1)
+    confusion = _confusion(wanted, predicted, answers.classes)
     return Scores(
         {"accuracy": _finite(right[known].sum() / known.sum())},
-        {"accuracy": np.where(known, right, np.nan)},
+        {
+            "target": wanted,
+            "prediction": predicted,
+            "confidence": confidence,
+            "accuracy": np.where(known, right, np.nan),
+        },
         np.where(known, np.where(right, -sure, sure), -2),
-        _confusion(wanted[known], answers.predicted[known], classes),
-        classes,
+        confusion,
+        _by_class(confusion, answers.classes),
     )
+
+
+def _tokens(answers: Answers, target: Samples, progress: Progress) -> Scores:
+    wanted = forms.shifted(answers.wanted_classes(target.whole()), answers.asked.shift or 0)
+    predicted, _, loss = (one.reshape(wanted.shape) for one in _of_each_place(answers, wanted.ravel(), progress))
+    known = wanted >= 0
+    counts, hits, losses = known.sum(1), (known & (predicted == wanted)).sum(1), np.where(known, loss, 0).sum(1)
+    mean = losses.sum() / counts.sum()
+    has_scores = answers.prediction.lie.width or answers.threshold is not None
+    return Scores(
+        {"accuracy": _finite(hits.sum() / counts.sum()), "loss": _finite(mean), "perplexity": _finite(np.exp(mean))},
+        {"loss": losses / counts, "accuracy": hits / counts},
+        np.where(counts > 0, (losses if has_scores else counts - hits) / counts, -1),
+    )
+
+
+def _multilabel(answers: Answers, target: Samples, progress: Progress) -> Scores:
+    by_class, mistakes = np.zeros((3, target.lie.width), np.int64), []
+    for stretch in _stretches(answers, progress):
+        scores, wanted = as_float(answers.prediction.read(stretch)), target.read(stretch) > 0
+        predicted = scores > (answers.threshold or 0)
+        by_class += [(predicted & wanted).sum(0), wanted.sum(0), predicted.sum(0)]
+        mistakes.append(((predicted != wanted) | np.isnan(scores)).sum(1))
+    wrong, (hits, targets, answered) = np.concatenate(mistakes), by_class
+    metrics = {
+        "accuracy": float(np.mean(wrong == 0)),
+        "f1_micro": float(2 * hits.sum() / max(targets.sum() + answered.sum(), 1)),
+        "f1_macro": float(np.mean(2 * hits / np.maximum(targets + answered, 1))),
+    }
+    return Scores(metrics, {"mistakes": wrong}, wrong.astype(np.float64), by_class=by_class)
+
+
+def _regression(answers: Answers, target: Samples, progress: Progress) -> Scores:
+    """Like scikit-learn, it scores each column of a matrix apart, and averages them."""
+    columns = math.prod(target.end.shape) // target.count if len(target.lie.space) + bool(target.lie.width) < 2 else 1
+    sums, centre, errors, values = np.zeros((5, columns)), None, [], []
+    for stretch in _stretches(answers, progress):
+        predicted, wanted = (as_float(end.read(stretch)).astype(np.float64) for end in (answers.prediction, target))
+        if predicted.shape != wanted.shape or wanted.size % columns:
+            raise TensorlibError(f"Sample {stretch[0]} of {target.end.name} is of another size. Save them at one size.")
+        predicted, wanted = predicted.reshape(-1, columns), wanted.reshape(-1, columns)
+        known = ~np.isnan(wanted)
+        centre = np.nan_to_num(wanted[0]) if centre is None else centre
+        gap, spread = np.where(known, predicted - wanted, 0), np.where(known, wanted - centre, 0)
+        sums += [one.sum(0) for one in (known, np.abs(gap), gap**2, spread, spread**2)]
+        errors.append(np.abs(gap).reshape(len(stretch), -1).sum(1) / known.reshape(len(stretch), -1).sum(1).clip(1))
+        values.append(np.hstack([wanted, predicted]) if wanted.size == len(stretch) else np.zeros((0, 2)))
+    count, absolute, squared, total, total_squared = sums[:, sums[0] > 0]
+    variation = total_squared - total**2 / count
+    explained = np.where(variation > 0, 1 - squared / variation, np.where(np.isnan(squared), np.nan, squared == 0))
+    each = {"mae": absolute / count, "rmse": np.sqrt(squared / count), "r2": explained}
+    error, pairs = np.concatenate(errors), np.concatenate(values)
+    by_sample = {"target": pairs[:, 0], "prediction": pairs[:, 1]} if len(pairs) == len(error) else {}
+    return Scores({key: _finite(own.sum() / own.size) for key, own in each.items()}, by_sample | {"mae": error}, error)
 
 
 def _overlaps(confusion: Array, classes: int) -> tuple[Array, float]:
     """IoU for each class, NaN where it is absent from both; and pixel accuracy."""
-    wanted, predicted, counts = confusion.T
-    hits = np.bincount(wanted, counts * (wanted == predicted), classes)
-    union = np.bincount(wanted, counts, classes) + np.bincount(predicted + 1, counts, classes + 1)[1:] - hits
-    return hits / union, hits.sum() / counts.sum()
+    hits, wanted, predicted = _by_class(confusion, classes)
+    return hits / (wanted + predicted - hits), hits.sum() / wanted.sum()
 
 
 def _mean_present(iou: Array) -> float:
@@ -92,50 +174,43 @@ def _mean_present(iou: Array) -> float:
     return float(present.mean()) if present.size else math.nan
 
 
-def _segmentation(answers: Answers, wanted: Array, given: int | None, ignore: int | None) -> Scores:
-    predicted = answers.predicted
-    if ignore != IGNORE and is_binary_mask(wanted) and (given or answers.classes or 2) == 2:
-        wanted, predicted = (np.where(labels == IGNORE, 1, labels) for labels in (wanted, predicted))
-    elif ignore is not None and not ignore < (given or answers.classes):
-        predicted = np.where(predicted == ignore, -1, predicted)  # Predicting "ignore" is a miss, not a class.
-    counted = (wanted != ignore) & (wanted >= 0)
-    classes = _class_count(answers, wanted[counted], predicted[counted], given)
-    each = [
-        _overlaps(_confusion(w[c], p[c], classes), classes) for w, p, c in zip(wanted, predicted, counted, strict=True)
-    ]
-    confusion = _confusion(wanted[counted], predicted[counted], classes)
-    iou, accuracy = _overlaps(confusion, classes)
-    by_sample = {
-        "miou": np.array([_mean_present(own) for own, _ in each]),
-        "pixel_accuracy": np.array([a for _, a in each]),
-    }
+def _each_map(answers: Answers, progress: Progress) -> Iterator[tuple[Array, Array]]:
+    for stretch in _stretches(answers, progress):
+        predicted, wanted = answers.maps(stretch)
+        assert wanted is not None
+        yield from zip(predicted, wanted, strict=True)
+
+
+def _segmentation(answers: Answers, target: Samples, progress: Progress) -> Scores:
+    cells: Counter[tuple[int, int]] = Counter()
+    each = []
+    for predicted, wanted in _each_map(answers, progress):
+        own = _confusion(wanted, predicted, answers.classes)
+        cells.update({(row, column): count for row, column, count in own.tolist()})
+        iou, accuracy = _overlaps(own, answers.classes)
+        each.append((_mean_present(iou), accuracy))
+    confusion = np.array([(*cell, count) for cell, count in sorted(cells.items())], np.int64).reshape(-1, 3)
+    iou, accuracy = _overlaps(confusion, answers.classes)
+    by_sample = dict(zip(("miou", "pixel_accuracy"), np.array(each).T, strict=True))
     metrics = {
         "miou": _finite(_mean_present(iou)),
         "pixel_accuracy": _finite(accuracy),
         "iou": [_finite(v) for v in iou],
     }
-    return Scores(metrics, by_sample, -np.nan_to_num(by_sample["miou"], nan=2), confusion, classes)
-
-
-def is_binary_mask(labels: Array) -> bool:
-    """Whether 255 could as well mean "foreground" as "ignore"."""
-    return bool(np.any(labels == IGNORE) and np.all((labels == 0) | (labels == IGNORE)))
+    badness = -np.nan_to_num(by_sample["miou"], nan=2)
+    return Scores(metrics, by_sample, badness, confusion, _by_class(confusion, answers.classes))
 
 
 def holes(depth: Array) -> Array:
     return np.asarray(~(np.isfinite(depth) & (depth > 0)))
 
 
-def _depth(predicted: Array, wanted: Array) -> Scores:
-    sums = np.zeros((len(wanted), 4))
-    for at, (guess, truth) in enumerate(zip(predicted, wanted, strict=True)):
+def _depth(answers: Answers, target: Samples, progress: Progress) -> Scores:
+    sums = np.zeros((answers.count, 4))
+    for at, (guess, truth) in enumerate(_each_map(answers, progress)):
         p, t = (values[~holes(truth)].astype(np.float64) for values in (guess, truth))
-        sums[at] = (
-            t.size,
-            np.sum(np.abs(p - t) / t),
-            np.sum((p - t) ** 2),
-            np.sum((p > 0) & (np.maximum(p / t, t / p) < 1.25)),
-        )
+        near = (p > 0) & (np.maximum(p / t, t / p) < 1.25)
+        sums[at] = t.size, np.sum(np.abs(p - t) / t), np.sum((p - t) ** 2), np.sum(near)
 
     def of(totals: Array) -> dict[str, Array]:
         count, relative, squared, near = totals.T
@@ -145,20 +220,32 @@ def _depth(predicted: Array, wanted: Array) -> Scores:
     return Scores({key: _finite(value) for key, value in of(sums.sum(0)).items()}, of(sums), badness)
 
 
-def data_range(wanted: Array) -> float:
+def data_range(target: Samples) -> float:
     """What PSNR is relative to: 255, 1 or 2 where the target looks like pixels, else its own range."""
-    if wanted.dtype in (np.uint8, np.uint16):
-        return float(np.iinfo(wanted.dtype).max)
-    finite = as_float(wanted)[np.isfinite(as_float(wanted))]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
+    if target.end.first.dtype in ("uint8", "uint16"):
+        return float(np.iinfo(target.end.first.dtype).max)
+    summaries = [summary for summary in map(reductions.statistics, target.end.tensors) if summary.finite]
+    low = min((summary.min or 0 for summary in summaries), default=0.0)
+    high = max((summary.max or 0 for summary in summaries), default=1.0)
     if low >= 0 and (high <= 1 or 16 < high <= 255):
         return 1.0 if high <= 1 else 255.0
     return 2.0 if low >= -1 and high <= 1 else high - low
 
 
-def _image(predicted: Array, wanted: Array) -> Scores:
-    gaps = (np.subtract(as_float(p), as_float(w), dtype=np.float64) for p, w in zip(predicted, wanted, strict=True))
+def _image(answers: Answers, target: Samples, progress: Progress) -> Scores:
+    gaps = (np.subtract(as_float(p), as_float(w), dtype=np.float64) for p, w in _each_map(answers, progress))
     mae, mse = np.array([(np.abs(gap).mean(), np.square(gap).mean()) for gap in gaps]).T
-    peak = data_range(wanted)
+    peak = data_range(target)
     metrics = {"psnr": _finite(10 * np.log10(peak**2 / mse.mean())), "mae": _finite(mae.mean()), "data_range": peak}
     return Scores(metrics, {"psnr": 10 * np.log10(peak**2 / mse), "mae": mae}, mse)
+
+
+_TASKS = {
+    "classification": _classification,
+    "segmentation": _segmentation,
+    "depth": _depth,
+    "image": _image,
+    "multilabel": _multilabel,
+    "regression": _regression,
+    "tokens": _tokens,
+}

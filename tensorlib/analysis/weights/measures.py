@@ -87,13 +87,16 @@ def _rows(weight: Tensor, axis: int, most: int = 8 * PIECE) -> Iterator[Array]:
 
 @dataclass(frozen=True)
 class Fitness:
-    snr_db: list[float]  # For each of FORMATS; infinite where nothing is lost.
+    snr_db: list[float]  # For each of FORMATS; infinite where nothing is lost, and minus that where it has NaN.
 
 
 @cached_on_disk(Fitness)
 def fitness(weight: Tensor, axis: int) -> Fitness:
     """Signal to noise. Integers are symmetric, float8 is e4m3 scaled to the tensor, and floats saturate."""
-    peak = float(reductions.statistics(weight).max_abs or 0)
+    summary = reductions.statistics(weight)
+    if summary.non_finite:
+        return Fitness([-math.inf] * len(FORMATS))
+    peak = float(summary.max_abs or 0)
     if not peak:
         return Fitness([math.inf] * len(FORMATS))
 

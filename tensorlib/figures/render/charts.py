@@ -1,5 +1,6 @@
 """Figures with axes, as Altair charts. Importing Altair takes a while, so import this only to draw."""
 
+import json
 import math
 import textwrap
 from collections.abc import Sequence
@@ -21,7 +22,6 @@ Charted = Histogram | Lines | NamedValues
 
 PICK = "pick"  # The name of a chart's selection.
 MOST_POINTS = 600
-_NO_ERROR = 1e-9
 _COMPACT = {"axis": {"labelPadding": 5, "titlePadding": 6, "titleFontSize": 12}, "title": {"offset": 10}}
 _PLAIN_NUMBER = (
     "datum.value == 0 || (abs(datum.value) >= 1e-3 && abs(datum.value) < 1e7) "
@@ -74,7 +74,7 @@ def png_of(figure: Charted) -> bytes:
 
 def all_remarks(figure: Charted) -> tuple[str, ...]:
     """The figure's own, and what this medium leaves out."""
-    if not isinstance(figure, Lines) or figure.band_span:
+    if not isinstance(figure, Lines) or figure.band_span or figure.as_points:
         return figure.remarks
     is_thinned = any(len(line.xs) > MOST_POINTS for line in figure.lines)
     is_cut = figure.log and any(y is not None and y <= 0 for line in figure.lines for y in line.ys)
@@ -94,6 +94,8 @@ def _draw(layers: _Layers, figure: Charted) -> int:
             return _overlaid(layers, figure)
         case Histogram():
             return _single(layers, figure)
+        case Lines(as_points=True):
+            return _scattered(layers, figure)
         case Lines():
             return _bands(layers, figure, figure.band_span) if figure.band_span else _lines(layers, figure)
         case NamedValues():
@@ -320,6 +322,26 @@ def _lines(layers: _Layers, figure: Lines) -> int:
     return 240
 
 
+def _scattered(layers: _Layers, figure: Lines) -> int:
+    pairs = (pair for line in figure.lines for pair in zip(line.xs, line.ys, strict=True))
+    rows = [{"x": x, "y": y} for x, y in pairs if y is not None and math.isfinite(x + y)]
+    ends = [pick((row["x"] for row in rows), default=0) for pick in (min, max)]
+    x, y = (
+        _numeric(*channel, scale=alt.Scale(zero=False))
+        for channel in ((alt.X, "x", figure.x_title), (alt.Y, "y", figure.y_title))
+    )
+    tips = [
+        alt.Tooltip("x:Q", title=figure.x_title, format=".5g"),
+        alt.Tooltip("y:Q", title=figure.y_title, format=".5g"),
+    ]
+    diagonal = layers.of([{"x": end, "y": end} for end in ends]).mark_line(color=GREY, strokeDash=[4, 3], strokeWidth=1)
+    layers.add(
+        diagonal.encode(x=x, y=y),
+        layers.of(rows).mark_circle(color=BLUE, size=24, opacity=0.6).encode(x=x, y=y, tooltip=tips),
+    )
+    return 320
+
+
 def _thinned(line: Line) -> list[tuple[int, float | None]]:
     """Keeps each stretch's extremes, so that no spike is lost. argmin and argmax also find a NaN."""
     if len(line.xs) <= MOST_POINTS:
@@ -352,34 +374,53 @@ def _bars(layers: _Layers, figure: NamedValues) -> int:
 
 
 def _points(layers: _Layers, figure: NamedValues) -> int:
-    rows = [
+    """Zeros lie on a line below all the others, and what isn't finite on one above."""
+    drawable = [math.log10(value) for value in figure.values if 0 < value < math.inf] or [-6.0]
+    low, high = math.floor(min(drawable)), math.floor(max(drawable)) + 1
+    gap = max((high - low) / 6, 0.5)
+    rows: list[Row] = [
         {
             "position": at,
             "name": name,
             "group": group,
-            "value": 1.0 if math.isnan(value) else min(max(value, _NO_ERROR), 1e6),
+            "error": number(value, 3),
+            "height": math.log10(value) if 0 < value < math.inf else high + gap if value else low - gap,
         }
         for at, (name, value, group) in enumerate(zip(figure.names, figure.values, figure.groups, strict=True))
     ]
-    legend = alt.Legend(orient="top", title=None)
-    x_axis, x_scale = {"tickMinStep": 1, "grid": False}, alt.Scale(nice=False, padding=10)
-    y_axis = {
-        "labelExpr": f"datum.value <= {_NO_ERROR} ? 'none' : format(datum.value, '.0e')",
-        "values": [10.0**power for power in range(-9, 7, 3)],
-    }
-    y_scale = alt.Scale(type="log", domainMin=_NO_ERROR, padding=10)
+    ticks = [
+        *range(low, high + 1, math.ceil((high - low) / 6)),
+        *({row["height"] for row in rows} & {low - gap, high + gap}),
+    ]
+    labels = f"datum.value < {low} ? 'none' : datum.value > {high} ? 'NaN' : format(pow(10, datum.value), '.0e')"
+    y_scale = alt.Scale(domain=[min(ticks), max(*ticks, high)], nice=False, zero=False, padding=12)
+    y = _numeric(alt.Y, "height", figure.value_title, {"labelExpr": labels, "values": ticks}, scale=y_scale)
+    x = _numeric(alt.X, "position", figure.order_title, _section_axis(figure), scale=alt.Scale(nice=False, padding=12))
+    present = [group for group in figure.colours if group in figure.groups]
+    scale = alt.Scale(domain=present, range=[figure.colours[group] for group in present])
     layers.add(
         layers.of(rows)
-        .mark_point(filled=True, size=70, cursor="pointer")
+        .mark_point(filled=True, size=70 if len(rows) < 100 else 32, cursor="pointer", opacity=0.9)
         .encode(
-            x=_numeric(alt.X, "position", "position in the order of computation", x_axis, scale=x_scale),
-            y=_numeric(alt.Y, "value", figure.value_title, y_axis, scale=y_scale),
-            color=alt.Color("group:N", scale=_group_scale(figure), legend=legend),
-            shape=alt.Shape(
-                "group:N", scale=alt.Scale(domain=list(figure.colours), range=["circle", "diamond"]), legend=legend
-            ),
-            tooltip=[*_tips("name"), alt.Tooltip("value:Q", format=".3g")],
+            x=x,
+            y=y,
+            color=alt.Color("group:N", scale=scale, legend=alt.Legend(orient="top", title=None)),
+            tooltip=_tips("name", "error"),
         )
         .add_params(alt.selection_point(name=PICK, fields=["name"]))
     )
-    return 260
+    for row in (row for row in rows if row["name"] == figure.marked):
+        marked, is_left = layers.of([row]).encode(x=alt.X("position:Q")), row["position"] < len(rows) / 2
+        label = marked.mark_text(align="left" if is_left else "right", dx=8 if is_left else -8, y=-8, color=ALERT)
+        layers.add(marked.mark_rule(color=ALERT, strokeDash=[4, 3]), label.encode(text=alt.Text("name:N")))
+    return 300
+
+
+def _section_axis(figure: NamedValues) -> Spec:
+    starts = [at for at, section in enumerate(figure.sections) if not at or section != figure.sections[at - 1]]
+    kept: dict[int, str] = {}
+    for at in starts:
+        if not kept or at - next(reversed(kept)) >= len(figure.sections) / 40:
+            kept[at] = figure.sections[at][-18:]
+    labels = f"{json.dumps(list(kept.values()))}[indexof({list(kept)}, datum.value)]"
+    return {"values": list(kept), "labelExpr": labels, "labelAngle": -40, "labelOverlap": False, "grid": True}

@@ -234,7 +234,12 @@ def heat_map(figure: HeatMap) -> bytes:
 def scatter(figure: Scatter) -> bytes:
     width, height, count = 860, 560, len(figure.points)
     inside = np.all(np.abs(figure.shares - 0.5) <= 0.51, axis=1)
-    notes = remarks_of(f"Coloured by {figure.coloured_by}.", paging_remark(int(inside.sum()), count, "points"))
+    marks = (
+        "A diamond marks the query, rings its neighbours and squares other matches."
+        if any(figure.marks.values())
+        else None
+    )
+    notes = remarks_of(f"Coloured by {figure.coloured_by}.", marks, paging_remark(int(inside.sum()), count, "points"))
     image, top = _page(figure, width + 80, height + 50, notes)
     if isinstance(figure.legend, Scale):
         _legend(image, top, figure.legend, ())
@@ -245,11 +250,13 @@ def scatter(figure: Scatter) -> bytes:
     for at in np.flatnonzero(inside).tolist():
         x, y = places[at]
         draw.rectangle((x - radius, y - radius, x + radius, y + radius), tuple(figure.palette[figure.groups[at]]))
-    for at in range(count) if count <= 100 else figure.marked:
+    kinds = {at: kind for kind, own in figure.marks.items() for at in own}
+    for at in range(count) if count <= 100 else kinds:
         if inside[at]:
             x, y = places[at]
-            if at in figure.marked:
-                draw.ellipse((x - 6, y - 6, x + 6, y + 6), outline=colours.ALERT, width=2)
+            if at in kinds:
+                sides, rotation = {"query": (4, 45), "neighbour": (16, 0), "match": (4, 0)}[kinds[at]]
+                draw.regular_polygon((x, y, 8), sides, rotation, outline=colours.MARKS[kinds[at]], width=2)
             write_text(image, x + 9, y - 7, figure.labels[at][:24], ink=INK)
     return _encoded(image)
 

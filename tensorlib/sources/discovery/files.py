@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.entry import Entry, Skipped, entry_in
 from tensorlib.core.errors import CutShortError, DamagedError, NoTensorsError, SourceError
 from tensorlib.sources.discovery import shards, sorting
 from tensorlib.sources.discovery.steps import without_extension
@@ -23,6 +23,8 @@ _OTHER_BINARIES = re.compile(
 def listed(file: File, depth: int = 0) -> list[Entry | Skipped]:
     """A file's tensors, and what of it was left out. Whatever precedes a fault is kept. It is never empty."""
     items = as_written(file, depth)
+    for entry in filter(None, map(entry_in, items)):
+        entry.file = file.name
     is_log = any(
         isinstance(item, events.Restart) or (isinstance(item, Entry) and item.step is not None) for item in items
     )
@@ -49,7 +51,11 @@ def zipped_folder(file: File) -> Tree | None:
         return None
     members = archives.members(file.blob)
     members.raw = file.tree.raw
-    return None if any(kind.holds(members) for kind in known.ZIPS) else members
+    return None if _is_a_package(members) or any(kind.holds(members) for kind in known.ZIPS) else members
+
+
+def _is_a_package(members: HeldTree) -> bool:
+    return any(path.endswith("/.data/extern_modules") for path in members.every_path)
 
 
 def _read(file: File, depth: int) -> Iterator[Entry | Skipped]:
@@ -65,6 +71,8 @@ def _read(file: File, depth: int) -> Iterator[Entry | Skipped]:
         return headerless.read(file)
     if head.startswith(archives.MAGIC) and not known.principal_of(file.path):
         members = archives.members(file.blob)
+        if _is_a_package(members):
+            raise foreign.refusal(file, ("a torch.package archive", "Load it, and save the model's state_dict()"))
         kind = next((kind for kind in known.ZIPS if kind.holds(members)), None)
         return kind.read(file, members) if kind else foreign.refuse(file) or _keyed_members(members, depth + 1)
     for recogniser in known.FILES if head else ():
@@ -118,8 +126,6 @@ def _keyed_members(members: HeldTree, depth: int) -> Iterator[Entry | Skipped]:
             yield members.counted_apart(path)
             continue
         for item in listed(File(members, path), depth):
-            if isinstance(item, Skipped):
-                yield replace(item, path=item.path.removesuffix(".npy"))
-            else:
-                item.name = f"{key}/{item.name}" if item.name else key
-                yield item
+            if entry := entry_in(item):
+                entry.name, entry.is_in_saved_order = f"{key}/{entry.name}" if entry.name else key, True
+            yield replace(item, path=item.path.removesuffix(".npy")) if isinstance(item, Skipped) else item

@@ -7,12 +7,12 @@ from functools import partial
 from typing import cast
 
 from tensorlib.core.data import Data
-from tensorlib.core.entry import Entry, Skipped
+from tensorlib.core.entry import Entry, Skipped, entry_in
 from tensorlib.core.errors import SourceError
 from tensorlib.core.run import Contents
 from tensorlib.core.tensor import Frame
 from tensorlib.core.text import listing, natural_key
-from tensorlib.sources.discovery import curves, files, shards, sorting, steps
+from tensorlib.sources.discovery import curves, files, per_sample, shards, sorting, steps
 from tensorlib.sources.formats import events, foreign, histories, images, known, npy, tables
 from tensorlib.sources.formats.record import FolderRecogniser
 from tensorlib.sources.io import limits
@@ -85,10 +85,10 @@ def _lone_file(file: File) -> Contents:
 
 def _named(items: Iterable[Entry | Skipped], prefix: str, lone_name: str) -> Iterator[Entry | Skipped]:
     for item in items:
-        if isinstance(item, Entry):
-            item.name = prefix + item.name if item.name else lone_name
-            item.label = item.label and prefix + item.label
-            item.layer = item.layer and prefix + item.layer
+        if entry := entry_in(item):
+            entry.name = prefix + entry.name if entry.name else lone_name
+            entry.label = entry.label and prefix + entry.label
+            entry.layer = entry.layer and prefix + entry.layer
         yield item
 
 
@@ -138,6 +138,10 @@ class _Loose:
             for path in loose.tensors
             if path not in indexed and not known.is_log(path) and self._tree.name_of(path) not in used
         ]
+        by_sample = per_sample.folders_in(paths, self._listed)
+        of_samples = list(per_sample.read(by_sample, partial(self._tree.each, self._listed)))
+        stacked = {path for own in by_sample.values() for path in own}
+        paths = [path for path in paths if path not in stacked]
         self._places = steps.places(paths)
         by_step: dict[int | None, list[str]] = {}
         for path, place in self._places.items():
@@ -151,7 +155,9 @@ class _Loose:
                 self._found.frames.append(Frame(load, step))
         # A final model beside its checkpoints has the same keys, but no step to tell it by.
         beside_series = any(not _is_lone(path) for group in by_step.values() for path in group)
-        self._found.frames += _frames([*timeless, *self._items(stepless, beside_series, albums.get(None, {})), *logged])
+        self._found.frames += _frames(
+            [*timeless, *of_samples, *self._items(stepless, beside_series, albums.get(None, {})), *logged]
+        )
 
     def _albums(self, by_folder: dict[str, list[str]]) -> dict[int | None, dict[str, list[str]]]:
         """The folders of pictures, by step and by the name that each gets."""

@@ -15,7 +15,7 @@ from tensorlib.sources.io.trees import File, Tree
 
 # Notes, code and media aren't opened to see what they are, since a run's folder may hold a great many.
 _CLUTTER = re.compile(
-    r"\.(txt|md|rst|log|csv|tsv|jsonl?|ya?ml|toml|cfg|ini|xml|html|py|ipynb|sh|png|jpe?g|gif|svg|pdf|wav|mp[34]|lock"
+    r"\.(txt|md|rst|log|out|csv|tsv|jsonl?|ya?ml|toml|cfg|ini|xml|html|py|ipynb|sh|png|jpe?g|gif|svg|pdf|wav|mp[34]|lock"
     r"|docx|pptx)$",
     re.IGNORECASE,
 )
@@ -40,6 +40,10 @@ def is_clutter(path: str) -> bool:
     if path.endswith(known.SUFFIXES) or shards.is_index(path) or known.is_log(path):
         return False
     return _CLUTTER.search(path) is not None or known.is_clutter(path)
+
+
+def is_of_samples(folder: str) -> bool:
+    return _OF_SAMPLES.search(folder) is not None
 
 
 def sort(tree: Tree, paths: list[str], is_all: bool) -> Sorted:
@@ -86,7 +90,7 @@ def _sort_texts(tree: Tree, paths: list[str], found: Sorted) -> None:
             return found.histories
         count = tables.numbers_in(start)
         # A lone number, such as a seed or the latest step, is a note unless it was written step by step.
-        if count > 1 or (count and steps.places([path])[path].step is not None):
+        if count > 1 or tables.is_of_results(path, start) or (count and steps.places([path])[path].step is not None):
             return found.tensors
         tree.forget(path)
         return tree.counted_apart(path, "is no table of numbers alone. Opened by itself, it shows any that it has")
@@ -104,7 +108,7 @@ def _sort_pictures(tree: Tree, paths: Iterable[str], found: Sorted, is_all: bool
         by_folder.setdefault(posixpath.dirname(path), []).append(path)
     for folder, own in by_folder.items():
         is_numbered = all(re.search("[0-9]", posixpath.basename(path)) for path in own)
-        if (is_all or (is_numbered and _OF_SAMPLES.search(folder))) and not _is_a_plot(File(tree, own[0])):
+        if (is_all or (is_numbered and is_of_samples(folder))) and not _is_a_plot(File(tree, own[0])):
             found.pictures[folder] = own
         else:
             found.left_out += [tree.counted_apart(path, "is taken for a plot or an illustration") for path in own]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tensorlib.core.entry import Entry
+from tensorlib.core.entry import Entry, Real
 from tensorlib.core.meaning import Role
 from tensorlib.semantics.keras import keras_layout, refine_keras_layouts
 
@@ -43,6 +43,10 @@ def describe(entries: Sequence[Entry], name_of_layer: Callable[[str], str], conf
         for at, entry in enumerate(variables):
             name = names[at] if at < len(names) else f"variable_{at}"
             entry.label, entry.module, entry.role = posixpath.join(*owners, name), parts[-1], _ROLES.get(name)
+        own_settings = candidates[0] if len(candidates) == 1 else {}
+        is_in_bytes = variables[0].content.dtype in ("int8", "uint8") and len(variables[0].content.shape or ()) > 1
+        if is_in_bytes and (len(names) < len(variables) or re.search("int4|gptq|awq", str(own_settings.get("dtype")))):
+            variables[0].real = Real(None, "")  # Each byte holds several numbers.
     for entry in entries:
         if "embedding" not in (entry.label or entry.name).rpartition("/")[2]:
             entry.layout = keras_layout(f"{entry.name}/{entry.label}")

@@ -7,6 +7,7 @@ import re
 import struct
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from tensorlib.sources.io.arrays import (
 )
 from tensorlib.sources.io.blobs import Blob, Window
 from tensorlib.sources.io.records import fields_of
+from tensorlib.sources.io.texts import in_fixed_width, with_texts
 from tensorlib.sources.io.torch_tensors import Tensors
 from tensorlib.sources.io.trees import File, Tree
 
@@ -96,7 +98,12 @@ def _array(file: File, window: Window, offset: int) -> tuple[list[Entry | Skippe
     try:
         dtype = assumed or _numeric(blob, np.dtype(descr))
     except NoNumbersError as error:  # Arrays may be appended after it.
-        return [file.tree.skipped(file.path, error)], offset + math.prod(shape) * np.dtype(descr).itemsize
+        left_out, count = file.tree.skipped(file.path, error), math.prod(shape)
+        if descr[1] in "US":
+            left_out = with_texts(
+                left_out, "", blob, shape, partial(in_fixed_width, blob, offset, count, np.dtype(descr))
+            )
+        return [left_out], offset + count * np.dtype(descr).itemsize
     note = f"The file gives only the width of its numbers ({descr}); they are read as {assumed}." if assumed else ""
     data = Raw(blob, offset, stored_shape, dtype, descr[0] == ">")
     return [Entry("", ordered(data), note=note)], offset + data.size * item_size(dtype)

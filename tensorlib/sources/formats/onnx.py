@@ -96,7 +96,8 @@ def _body(file: File, constants: list[_Constant], steps: list[Message], depth: i
     uses = _uses(computation)
     items: list[Entry | Skipped] = []
     for name, data in constants:
-        role, layout, operation, layer, place = uses.get(name, _Use())
+        # A constant goes by the name of its node's output, which would pass for an activation's.
+        role, layout, operation, layer, place = uses.get(name, _Use(Role.BUFFER if "_output" in name else None))
         try:
             with blaming(file.name):
                 items.append(

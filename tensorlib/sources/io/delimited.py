@@ -55,7 +55,7 @@ class Sheet:
         self.file = file
         stated, text = stated_separator(text)
         lines = [(at, line) for at, line in enumerate(text.rstrip("\x1a").splitlines(), 1) if line.strip()]
-        self._lines = [(at, line) for at, line in lines if not re.match(r"\s*#(?!N/A)", line)]
+        self._lines = [(at, line) for at, line in lines if not re.match(r"\s*#(?!N/A|[A-Z/0]+[!?])", line)]
         sample = [line for _, line in self._lines[:SAMPLE_LINES]]
         common = (mark for mark in "\t;," if sum(mark in line.strip() for line in sample) > len(sample) / 2)
         self._separator = stated or next(common, None)

@@ -47,6 +47,6 @@ def entries(value: Any, keys: tuple[str, ...] = ()) -> Iterator[Entry | Skipped]
             yield from entries(item, (*keys, str(key)))
         return
     try:
-        yield Entry(name, Held(as_array(value), (MemoryBlob(name, b""),)))
+        yield Entry(name, Held(as_array(value), (MemoryBlob(name, b""),)), is_in_saved_order=True)
     except TensorlibError as error:
         yield Skipped(name, f"{name}: {error}", kind=Omission.of(error))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorlib.core.data import Data, Shape
-from tensorlib.core.entry import Entry, Omission, Skipped
+from tensorlib.core.entry import Entry, Omission, Skipped, entry_in
 from tensorlib.core.errors import NoNumbersError, SourceError
 from tensorlib.core.meaning import Role
 from tensorlib.semantics.roles import guess_role
@@ -16,6 +16,7 @@ from tensorlib.sources.io.arrays import Held, Raw, Transposed, checked_shape, it
 from tensorlib.sources.io.blobs import Blob, MemoryBlob, blaming
 from tensorlib.sources.io.pickles import Stub, has_objects, numpy_type
 from tensorlib.sources.io.records import fields_of
+from tensorlib.sources.io.texts import with_texts
 from tensorlib.sources.io.trees import File
 
 Rebuild = Callable[[Stub], Entry | None]  # Makes a nameless entry of a stub that is a tensor.
@@ -57,19 +58,26 @@ def entries(file: File, root: Any, operations: int, rebuild: Rebuild) -> list[En
         limits.check(file.name, "nesting", len(enclosing), limits.NESTING)
         try:
             with blaming(file.name):
-                found = _listed_floats(file, value, visit) or _tensors(file, value, rebuild)
+                found = (
+                    _listed_floats(file, value, visit)
+                    or _listed_labels(file, value, name)
+                    or _tensors(file, value, rebuild)
+                )
         except SourceError as error:
             visit(0)
             yield file.without(name or "its array", error)
             return
         for item in found:
-            if isinstance(item, Entry):
-                item.name = "/".join(filter(None, [name, item.name]))
-                item.role, item.module, item.is_in_saved_order = item.role or child.role, child.module, True
+            if entry := entry_in(item):
+                entry.name = "/".join(filter(None, [name, entry.name]))
+                entry.role, entry.module, entry.is_in_saved_order = entry.role or child.role, child.module, True
             yield item
         enclosing.add(id(value))
-        for inner in () if found else _children(value):
-            yield from walk(inner, f"{name}{inner.separator}{inner.key}" if name and inner.key else name or inner.key)
+        for inner in _attributes(value) if found else _children(value):
+            for item in walk(inner, f"{name}{inner.separator}{inner.key}" if name and inner.key else name or inner.key):
+                if found and isinstance(item, Entry):
+                    item.is_incidental = True
+                yield item
         enclosing.discard(id(value))
 
     return list(walk(_Child("", "", root), ""))
@@ -107,6 +115,25 @@ def _listed_floats(file: File, value: Any, visit: Callable[[int], None]) -> list
     return [Entry("", Held(values, (file.blob,)), note="Saved as a list of numbers.", is_incidental=True)]
 
 
+def _listed_labels(file: File, value: Any, name: str) -> list[Entry | Skipped]:
+    """An array of strings as pandas gives it, or a list of them under the name of a target or a prediction."""
+    is_named = isinstance(value, Stub) and value.name == "list" and guess_role(name).is_at_an_end
+    items = value.state[-1].items if _is_array_of_objects(value) else value.items if is_named else []
+    if len(items) < 2 or not all(isinstance(item, str) for item in items):
+        return []
+    left_out = file.without(name or "its array", "holds text, not numbers. Choose a numeric array.", Omission.HARMLESS)
+    return [with_texts(left_out, "", file.blob, (len(items),), lambda: items)]
+
+
+def _attributes(tensor: Stub | tuple[Any, ...]) -> Iterator[_Child]:
+    """What a program has hung on a tensor, as Megatron does with main_grad."""
+    if isinstance(tensor, Stub) and tensor.short_name in ("_rebuild_parameter_with_state", "_rebuild_from_type_v2"):
+        states = tensor.args[3] if isinstance(tensor.args[3], tuple) else tensor.args[3:]
+        for key, child in (pair for state in states if isinstance(state, Stub) for pair in state.pairs):
+            if isinstance(key, str) and key not in ("_local_tensor", "_spec"):  # Those make up a DTensor.
+                yield _Child(".", key, child)
+
+
 def _is_array_of_objects(value: Any) -> bool:
     is_array = isinstance(value, Stub) and value.short_name == "_reconstruct" and isinstance(value.state, tuple)
     return is_array and _is_list(value.state[-1])
@@ -126,6 +153,12 @@ def _tensors(file: File, value: Stub | tuple[Any, ...], rebuild: Rebuild) -> lis
         )
     if value.name.startswith("scipy.sparse") and value.short_name in _SPARSE and value.state:
         return [_sparse(file, value)]
+    if value.name == "array._array_reconstructor" and value.args[1] in ("f", "d"):
+        dtype, content = np.dtype(value.args[1]), as_blob(file.blob, value.args[3])
+        is_big_endian = value.args[2] in (15, 17)  # Python's codes for the machine's format.
+        return [
+            Entry("", Raw(content, 0, (content.size // dtype.itemsize,), dtype.name, is_big_endian), is_incidental=True)
+        ]
     if entry := rebuild(value):
         return [entry]
     return _numpy(file, value) if value.name.startswith("numpy.") else []

@@ -88,6 +88,8 @@ class Tensors:
     big_endian: bool = False
 
     def entry(self, stub: Stub) -> Entry | None:
+        if stub.name == "torch.storage._load_from_bytes" or (stub.name == "persistent" and stub.args[0] == "storage"):
+            raise SourceError(f"{self.blob.name} holds a bare storage, which isn't read. Save a tensor in its place.")
         if not (stub.name.startswith("torch.") and stub.short_name.startswith("_rebuild") and stub.args):
             return None
         is_wrapper = stub.short_name == "_rebuild_from_type_v2" and "wrapper_subclass" in stub.args[0].name

@@ -6,16 +6,23 @@ from collections.abc import Iterator
 import streamlit as st
 
 from tensorlib.analysis.compare import comparing
-from tensorlib.analysis.compare.comparing import Pair, Tolerance
+from tensorlib.analysis.compare.comparing import Tolerance
+from tensorlib.analysis.compare.jumps import Part
 from tensorlib.analysis.compare.pairing import Rules, Side
+from tensorlib.analysis.compare.result import Pair
 from tensorlib.core.tensor import Tensor
-from tensorlib.core.text import listing, number
+from tensorlib.core.text import number
 from tensorlib.figures import of_comparisons
 from tensorlib.ui import cached, controls, params, runs, show
 from tensorlib.ui.markdown import code, explaining, sentence
 from tensorlib.ui.view import View, toolbar
 
 _ALL, _SAME = "all", "(this run)"
+_BOXES = {
+    "equal": (st.success, "check_circle"),
+    "rounding": (st.info, "check_circle"),
+    "differs": (st.warning, "call_split"),
+}
 
 
 def choose_sides(view: View) -> tuple[Side, Side] | None:
@@ -78,7 +85,7 @@ def choose_rules(view: View) -> tuple[Rules, Tolerance]:
             placeholder=r"^backbone\.=encoder.  gamma$=weight",
             help="REGEX=NEW, with spaces between rules.",
         )
-        by_order = controls.toggle("Pair the rest by order and shape", "by_order")
+        by_order = controls.toggle("Pair the rest by order, shape and likeness", "by_order")
         ignore_layout = controls.toggle("Count a transposed copy as equal", "ignore_layout")
         with st.container(horizontal=True):
             rtol = controls.typed_numbers("Relative tolerance", "rtol", placeholder="By dtype")
@@ -94,34 +101,37 @@ def choose_rules(view: View) -> tuple[Rules, Tolerance]:
 
 def verdict_and_figures(a: Side, b: Side, rules: Rules, tolerance: Tolerance) -> None:
     result = cached.get(comparing.between, a, b, rules, tolerance, cached.PROGRESS, doing="Comparing")
-    unpaired = [f"{title}: {listing(items, 6)}." for title, items in comparing.unpaired(result).items()]
+    headline, *details = result.summary
     unread = [item.reason for item in result.skipped if item.is_a_gap][:3]
-    text = "  \n".join([f"**{sentence(comparing.verdict(result))}**", *map(sentence, unpaired + unread)])
-    if comparing.differs(result):
-        st.warning(text, icon=":material/call_split:")
-    else:
-        st.success(text, icon=":material/check_circle:")
+    box, icon = _BOXES[result.verdict]
+    box("  \n".join([f"**{sentence(headline)}**", *map(sentence, details + unread)]), icon=f":material/{icon}:")
     if not result.pairs:
         st.caption("Under Pairing and tolerance, give rename rules or pair by order.")
         return
-    first = next((pair for pair in result.pairs if not pair.close), result.pairs[-1])
     steps = list(dict.fromkeys(pair.step for pair in result.pairs if pair.step is not None))
+    usual = result.pairs[-1].step if result.step is None else result.step
     with toolbar():
         st.subheader("Error along the network", width="stretch")
-        step = controls.select("At step", "at", steps, first.step, width=130) if len(steps) > 1 else first.step
-    pairs = [pair for pair in result.pairs if pair.step in (step, None)]
-    errors = of_comparisons.along_the_network(pairs, step)
+        step = controls.select("At step", "at", steps, usual, width=130) if len(steps) > 1 else usual
+        pairs = [pair for pair in result.pairs if pair.step in (step, None)]
+        by_name = {pair.name: pair for pair in reversed(pairs)}
+        leading = by_name.get(result.suspect or result.furthest or "") or min(pairs, key=lambda pair: pair.close)
+        parts = [part.value for part in Part if any(pair.part == part for pair in pairs)]
+        part = (
+            controls.segments("Of", "part", parts, leading.part, label_visibility="collapsed")
+            if parts[1:]
+            else parts[0]
+        )
+    errors = of_comparisons.along_the_network(result, [pair for pair in pairs if pair.part == part], part)
     show.figure(errors, "depth", on_pick=lambda name: params.put(pair=name), hint="Click a point to look at that pair.")
     with st.expander("All pairs at this step", type="compact"):
         show.figure(of_comparisons.pair_table(result, pairs), "pairs", size=400)
-    by_name = {pair.name: pair for pair in pairs}
     with toolbar():
         st.subheader("One pair", width="stretch")
-        default = next((pair for pair in pairs if not pair.close), pairs[0]).name
-        pair = by_name[controls.select("Pair", "pair", list(by_name), default, width=340, label_visibility="collapsed")]
+        names = list(dict.fromkeys(pair.name for pair in pairs))
+        pair = by_name[controls.select("Pair", "pair", names, leading.name, width=340, label_visibility="collapsed")]
     with explaining():
-        ours = a.run.tensor(pair.name, pair.step, pair.mode, pair.worker)
-        _one_pair(pair, ours, b.run.tensor(pair.other_name, pair.other_step, rules.mode, b.worker))
+        _one_pair(pair, *comparing.tensors_of(pair, a, b, rules))
 
 
 def _facts(pair: Pair, a: Tensor, b: Tensor) -> Iterator[str]:

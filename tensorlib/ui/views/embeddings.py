@@ -12,7 +12,7 @@ from tensorlib.ui import cached, controls, params, show
 from tensorlib.ui.markdown import code, explaining
 from tensorlib.ui.view import View
 
-_MOST_FOUND_MARKED = 20
+_MOST_FOUND_MARKED, _MOST_LISTED = 20, 12
 
 
 def map_and_neighbours(view: View, chosen: Tensor, labels: Labels, method: str, colour_by: str, query: str) -> None:
@@ -26,7 +26,7 @@ def map_and_neighbours(view: View, chosen: Tensor, labels: Labels, method: str, 
     marked: list[int] = []
     with beside:
         if query:
-            st.caption(f"{plural(len(found), 'label')} with {code(query)}")
+            _matches(labels, query, found, row)
         with explaining():
             marked = _neighbours(tensor, labels, row)
     with picture:
@@ -34,7 +34,7 @@ def map_and_neighbours(view: View, chosen: Tensor, labels: Labels, method: str, 
             layout = cached.get(maps.pca, tensor, history, doing="Projecting")
         else:
             layout = cached.get(maps.tsne, tensor, doing="Running t-SNE, which takes up to a minute")
-        if points := of_embeddings.scatter(tensor, layout, labels, colour_by, [*marked, *found[:_MOST_FOUND_MARKED]]):
+        if points := of_embeddings.scatter(tensor, layout, labels, colour_by, marked, found[:_MOST_FOUND_MARKED]):
             hint = "Scroll to zoom, drag to move, double-click to reset."
             show.figure(points, "embedding", on_pick=lambda at: params.put(row=points.indices[at]), hint=hint)
         else:
@@ -54,6 +54,19 @@ def map_and_neighbours(view: View, chosen: Tensor, labels: Labels, method: str, 
         )
 
 
+def _matches(labels: Labels, query: str, found: list[int], row: int | None) -> None:
+    shown = found[:_MOST_LISTED]
+    closest = f", of which these are the closest {len(shown)}" if len(shown) < len(found) else ""
+    st.caption(f"{plural(len(found), 'label')} with {code(of_embeddings.visible(query))}{closest}")
+    value = row if row in shown else None
+    binding = controls.bound("match_row", value, lambda chosen: params.put(row=chosen), shown)
+    if len(shown) > 1:
+        titles = {at: code(of_embeddings.visible(labels.names[at])) for at in shown}
+        st.pills(
+            "Matches", shown, default=value, format_func=titles.__getitem__, label_visibility="collapsed", **binding
+        )
+
+
 def _neighbours(tensor: Tensor, labels: Labels, row: int | None) -> list[int]:
     """Gives the row and its neighbours."""
     if row is None:
@@ -63,5 +76,8 @@ def _neighbours(tensor: Tensor, labels: Labels, row: int | None) -> list[int]:
         st.markdown(f"**Nearest to** {code(of_embeddings.visible(labels.names[row]))}", width="stretch")
         metric = controls.segments("By", "metric", ["cosine", "distance"], label_visibility="collapsed")
     near = cached.get(of_embeddings.neighbours, tensor, row, metric)
-    show.figure(of_embeddings.neighbour_table(tensor, labels, row, near, metric), "neighbours")
+    table = of_embeddings.neighbour_table(tensor, labels, row, near, metric)
+    show.figure(
+        table, "neighbours", on_pick=lambda at: params.put(row=near[at or 0].index), hint="Click one to go there."
+    )
     return [row, *(neighbour.index for neighbour in near)]

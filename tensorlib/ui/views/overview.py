@@ -45,7 +45,7 @@ def table(view: View) -> None:
             "tensors",
             selected=ticked,
             on_pick=lambda row: params.put(tensor=None if row is None else tensors[row].name),
-            hint="Tick a row to open its views, or to change its role and axes." if ticked is None else "",
+            hint="Click a row to open its views, or to change its role and axes." if ticked is None else "",
         )
     if ticked is not None:
         _ways_on(tensors[ticked])

@@ -6,64 +6,103 @@ from functools import partial
 
 import streamlit as st
 
-from tensorlib.analysis.predictions import metrics
+from tensorlib.analysis.predictions.forms import Asked
 from tensorlib.analysis.predictions.metrics import Scores
-from tensorlib.core.meaning import TASKS, Role
+from tensorlib.core.errors import UndecidedError
+from tensorlib.core.meaning import TASKS
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import number, plural
 from tensorlib.figures import colours, of_predictions
 from tensorlib.figures.of_predictions import Scored
-from tensorlib.figures.panels import Look
+from tensorlib.figures.panels import METRIC_TITLES, Look
 from tensorlib.figures.pixels import PRESETS, Normalisation
-from tensorlib.semantics.task import Triplet, triplet_around, triplets_among
+from tensorlib.semantics.ends import Triplet, ends_among, triplet_around, triplets_among
 from tensorlib.ui import cached, controls, corrections, params, show
+from tensorlib.ui.markdown import sentence
 from tensorlib.ui.view import View, toolbar
 from tensorlib.ui.views import label_files
 
 _NONE = "none"
 _MOST_OPTIONS = 5000
+_AUTOMATIC = "automatic"
+_SETTLED = ["scores", "first_label", "shift", "depth_scale", "cell", "samples_page", "slice"]
 
 
 def choose_triplet(view: View) -> tuple[Triplet, Tensor] | None:
-    readable = {tensor.name: tensor for tensor in view.everything if tensor.has_values and tensor.shape}
-    guesses = [guess.prediction for guess in triplets_among(view.run, view.everything)]
+    """And one of the prediction's tensors, which stands for its step."""
+    ends = ends_among(view.run, view.everything)
+    guesses = [guess.prediction for guess in triplets_among(ends)]
     matches = {tensor.name for tensor in view.tensors}
-    likely = [name for name in guesses if name in matches] or guesses
-    others = [name for name, tensor in readable.items() if not tensor.role.is_parameter_shaped]
-    options = list(dict.fromkeys([*(likely or [_NONE]), *others]))[:_MOST_OPTIONS]
-    about_it = ["task", "target", "input", "cell", "follow", "samples_page", "mask"]
-    name = controls.select("Prediction", "prediction", options, gone="prediction", width=340, clears=about_it)
-    if name not in readable:
+    likely = [name for name in guesses if ends[name].first.name in matches] or guesses
+    options = list(dict.fromkeys([*(likely or [_NONE]), *(name for name, end in ends.items() if end.shape)]))
+    about_it = ["task", "target", "input", "follow", "ignore", *_SETTLED]
+    name = controls.select(
+        "Prediction", "prediction", options[:_MOST_OPTIONS], gone="prediction", width=340, clears=about_it
+    )
+    if name not in ends:
         return None
     params.pin("prediction", name)  # Otherwise a filter could put another in its place, under this one's target.
-    prediction = readable[name]
-    beside = {name: tensor for name, tensor in readable.items() if tensor.step in (prediction.step, None)}
-    guess = triplet_around(view.run, prediction, list(beside.values()))
-    task = controls.select("Task", "task", TASKS, guess.task, width=160, clears=["cell", "samples_page"])
-    names = [_NONE, *(name for name, tensor in beside.items() if tensor.role is not Role.GRADIENT)]
+    prediction = ends[name]
+    beside = {name: end for name, end in ends.items() if end.first.step in (prediction.first.step, None)}
+    guess = triplet_around(prediction, beside)
+    controls.select("Task", "task", [_AUTOMATIC, *TASKS], width=160, clears=_SETTLED)
+    names = [_NONE, *list(beside)[:_MOST_OPTIONS]]
     with st.popover("Tensors", icon=":material/swap_horiz:"):
-        target = controls.select(
-            "Target", "target", names, guess.target or _NONE, gone="target", clears=["cell", "samples_page"]
-        )
+        target = controls.select("Target", "target", names, guess.target or _NONE, gone="target", clears=_SETTLED)
+        guess = triplet_around(prediction, beside, target) if params.get("target") else guess
         given = controls.select("Input", "input", names, guess.input or _NONE, gone="input")
         for end, own in {"prediction": name, "target": target, "input": given}.items():
-            if own in beside:
+            if own in beside and not beside[own].is_a_folder and beside[own].axes:
                 with st.expander(f"Role and axes of the {end}", type="compact"):
-                    corrections.editor(beside[own], end)
-    return Triplet(task, name, None if target == _NONE else target, None if given == _NONE else given), prediction
+                    corrections.editor(beside[own].first, end)
+    if target == _NONE:
+        guess = replace(guess, target=None, rivals=())
+    return replace(guess, input=None if given == _NONE else given), prediction.first
+
+
+def choose_reading(view: View) -> Asked:
+    with st.popover("Labels", icon=":material/label:"):
+        ignore = controls.text("Ignore the label", "ignore", placeholder="automatic; or a number, or none")
+        with st.container(horizontal=True):
+            first = controls.select("Labels count from", "first_label", [_AUTOMATIC, "0", "1"])
+            shift = controls.select("Shift tokens by", "shift", [_AUTOMATIC, "0", "1"])
+        with st.container(horizontal=True):
+            scores = controls.select("A lone score is", "scores", [_AUTOMATIC, "logits", "probabilities"])
+            scale = controls.typed_numbers("Divide depth by", "depth_scale", placeholder=_AUTOMATIC)
+        names = label_files.choose("Class names", "classes", view.run, None, None, lambda: None)
+    chosen, task = names(), controls.chosen("task", [_AUTOMATIC, *TASKS])
+    return Asked(
+        task=None if task == _AUTOMATIC else task,
+        ignore=None if ignore == _NONE else int(ignore) if re.fullmatch("-?[0-9]{1,18}", ignore) else "automatic",
+        scores=None if scores == _AUTOMATIC else scores,
+        first_label=None if first == _AUTOMATIC else int(first),
+        shift=None if shift == _AUTOMATIC else int(shift),
+        depth_scale=scale[0] if scale and scale[0] > 0 else None,
+        class_names=tuple(chosen.names) if chosen else () if params.get("classes") == _NONE else None,
+    )
+
+
+def scored_or_asked(view: View, triplet: Triplet, at: Tensor, asked: Asked) -> Scored | None:
+    try:
+        return cached.get(of_predictions.scored, view.run, triplet, at, asked, cached.PROGRESS, doing="Scoring")
+    except UndecidedError as error:
+        st.info(f"**Nothing is scored until you choose.** {sentence(error.question)}", icon=":material/help:")
+        with st.container(horizontal=True):
+            for value, meaning in error.answers.items():
+                st.button(
+                    sentence(meaning), key=f"answer_{value}", on_click=partial(params.put, **{error.option: value})
+                )
+        return None
 
 
 def choose_look(view: View, task: str) -> Look:
-    look = replace(Look.recorded(view.run), most_side=192)
+    look = replace(Look.recorded(view.run), most_side=320)
     with st.popover("Display", icon=":material/tune:"):
         look = replace(look, normalisation=_normalisation(look.normalisation))
-        if task in ("classification", "segmentation"):
-            names = label_files.choose("Class names", "classes", view.run, None, None, lambda: None)
         if task == "segmentation":
             opacity = controls.slider("Opacity over the input, %", "opacity", range(0, 101, 10), 70) / 100
-            ignore = controls.text("Ignore label", "ignore", placeholder="255, or none")
             palette = controls.text("Palette", "palette", placeholder="black #e69f00 teal …")
-            look = replace(look, opacity=opacity, ignore=_ignored(ignore), palette=colours.parse_palette(palette))
+            look = replace(look, opacity=opacity, palette=colours.parse_palette(palette))
         if task == "depth":
             colour_map = controls.select("Colour map", "colours", ["magma", "viridis", "cividis", "jet", "grey"])
             most = controls.typed_numbers("Maximum depth", "max_depth", placeholder="The target's")
@@ -73,15 +112,7 @@ def choose_look(view: View, task: str) -> Look:
                 max_depth=most[0] if most and most[0] > 0 else None,
                 log_depth=controls.toggle("Log scale", "log"),
             )
-    if task in ("classification", "segmentation") and (chosen := names()):
-        return replace(look, class_names=tuple(chosen.names))
-    return replace(look, class_names=()) if params.get("classes") == _NONE else look
-
-
-def _ignored(typed: str) -> int | None:
-    if typed == _NONE:
-        return None
-    return int(typed) if re.fullmatch("-?[0-9]{1,18}", typed) else metrics.IGNORE
+    return look
 
 
 def _normalisation(recorded: Normalisation) -> Normalisation:
@@ -97,75 +128,114 @@ def _normalisation(recorded: Normalisation) -> Normalisation:
     return Normalisation(tuple(mean), tuple(std), order)
 
 
-def scores_and_samples(view: View, triplet: Triplet, prediction: Tensor, look: Look) -> None:
-    scored = cached.get(of_predictions.scored, view.run, triplet, prediction, look, doing="Scoring")
-    question = "The target holds only 0 and 255. 255 means"
-    if scored.binary_mask and controls.segments(question, "mask", ["Ignore", "Foreground"]) == "Foreground":
-        look = replace(look, ignore=None)
-        scored = cached.get(of_predictions.scored, view.run, triplet, prediction, look, doing="Scoring")
-    if scored.scores:
-        _metrics(prediction, scored.scores)
-        _charts(view, triplet, prediction, scored.scores, look)
+def scores_and_samples(view: View, triplet: Triplet, at: Tensor, found: Scored, look: Look) -> None:
+    if found.scores:
+        _metrics(found, found.scores)
+    st.caption(" ".join(map(sentence, found.described)))
+    if found.scores:
+        _charts(view, triplet, at, found, found.scores, look)
     else:
         st.caption("There is no target, so nothing is scored. Choose one under Tensors.")
-    followed = _samples(view, triplet, prediction, look, scored)
-    if followed is not None and len(view.selection.history(prediction.name)) > 1:
+    followed, look = _samples(view, triplet, at, look, found)
+    if followed is not None and len(view.selection.history(at.name)) > 1:
         st.subheader(f"Sample {followed} through training")
-        over_steps = view.selection.over_steps()
-        strip = cached.get(of_predictions.through_training, over_steps, triplet, look, followed, cached.PROGRESS)
+        arguments = view.selection.over_steps(), triplet, at.name, found.asked, replace(look, most_side=192), followed
+        strip = cached.get(of_predictions.through_training, *arguments, cached.PROGRESS)
         steps = [card.step for card in strip.cards]
-        now = steps.index(prediction.step) if prediction.step in steps else None
-        show.figure(strip, "strip", size=88, selected=now, on_pick=lambda at: params.put(step=steps[at]))
+        now = steps.index(at.step) if at.step in steps else None
+        show.figure(strip, "strip", size=88, selected=now, on_pick=lambda place: params.put(step=steps[place]))
 
 
-def _metrics(prediction: Tensor, scores: Scores) -> None:
+def _metrics(found: Scored, scores: Scores) -> None:
     with st.container(horizontal=True, gap="large", vertical_alignment="bottom"):
-        for key, title in of_predictions.METRIC_TITLES.items():
+        for key, title in METRIC_TITLES.items():
             if key in scores.metrics:
                 st.metric(title, number(scores.metrics[key], 4), width="content")
-        st.metric("Samples", f"{len(scores.badness):,}", width="content")
         st.space("stretch")
-        build = partial(of_predictions.sample_scores, prediction, scores)
-        show.save_menu("sample_scores", of_predictions.sample_scores_title(prediction), build, "Scores of every sample")
+        build = partial(of_predictions.sample_scores, found, scores)
+        show.save_menu("sample_scores", found.title("scores of each sample"), build, "Scores of every sample")
 
 
-def _charts(view: View, triplet: Triplet, prediction: Tensor, scores: Scores, look: Look) -> None:
-    arguments = view.selection.over_steps(), triplet, look.ignore, cached.PROGRESS
+def _charts(view: View, triplet: Triplet, at: Tensor, found: Scored, scores: Scores, look: Look) -> None:
+    arguments = view.selection.over_steps(), triplet, at.name, found.asked, cached.PROGRESS
     curves = cached.get(of_predictions.metrics_over_steps, *arguments, doing="Scoring every step")
-    has_classes = triplet.task in ("classification", "segmentation")
-    columns = st.columns(max(len(curves) + int(has_classes), 2), gap="medium")
-    for column, curve in zip(columns, curves, strict=False):
-        with column:
-            show.figure(curve, f"metric_{curve.y_title}", heading=f"{curve.title.what} over steps")
-    if triplet.task == "segmentation":
-        with columns[len(curves)]:
-            show.figure(of_predictions.overlaps(prediction, scores, look), "overlaps", heading="IoU by class")
-    elif has_classes and (matrix := of_predictions.confusion(prediction, scores, look)):
+    drawings = [
+        partial(show.figure, curve, f"metric_{curve.y_title}", heading=f"{curve.title.what} over steps")
+        for curve in curves
+    ]
+    if found.task == "segmentation":
+        drawings.append(
+            partial(show.figure, of_predictions.overlaps(found, scores, look), "overlaps", heading="IoU by class")
+        )
+    if found.task == "regression" and "target" in scores.by_sample:
+        drawings.append(partial(show.figure, of_predictions.against_target(found, scores), "against_target"))
+    if found.task == "classification" and (matrix := of_predictions.confusion(found, scores)):
 
-        def list_cell(cell: list[int]) -> None:
-            params.put(cell=f"{matrix.down.keys[cell[0]]} {matrix.across.keys[cell[1]]}", samples_page=None)
+        def picked(cell: list[int]) -> None:
+            _list_cell(matrix.down.keys[cell[0]], matrix.across.keys[cell[1]])
 
-        with columns[len(curves)]:
-            show.figure(matrix, "confusion", on_pick=list_cell)
+        drawings.append(partial(show.figure, matrix, "confusion", on_pick=picked))
+    tables = [partial(_confused_pairs, found, scores)] if len(scores.confusion) else []
+    tables += [partial(_by_class, found, scores)] if scores.by_class.size else []
+    for row in [drawings, tables] if len(drawings) > 1 else [drawings + tables[:1], tables[1:]]:
+        for column, draw in zip(st.columns(max(len(row), 2), gap="medium") if row else (), row, strict=False):
+            with column:
+                draw()
 
 
-def _samples(view: View, triplet: Triplet, prediction: Tensor, look: Look, scored: Scored) -> int | None:
-    """Gives the sample to follow."""
-    cell = params.numbers("cell") if scored.labels else ()
+def _list_cell(target: object, predicted: object) -> None:
+    params.put(cell=f"{target} {predicted}", samples_page=None, follow=None)
+
+
+def _confused_pairs(found: Scored, scores: Scores) -> None:
+    table = of_predictions.confused_pairs(found, scores)
+    st.markdown("**Commonest mistakes**")
+    if not table.cells:
+        st.caption("There are none.")
+    elif found.task != "classification":
+        show.figure(table, "confused_pairs", size=220)
+    else:
+        cells = [(row["target id"], row["predicted id"]) for row in table.cells]
+        ticked = next((at for at, cell in enumerate(cells) if cell == params.numbers("cell")), None)
+
+        def picked(row: int | None) -> None:
+            if row is None:
+                params.put(cell=None, samples_page=None)
+            else:
+                _list_cell(*cells[row])
+
+        hint = "Click a row to list its samples."
+        show.figure(table, "confused_pairs", size=280, selected=ticked, on_pick=picked, hint=hint)
+
+
+def _by_class(found: Scored, scores: Scores) -> None:
+    st.markdown("**By class**")
+    show.figure(of_predictions.by_class(found, scores), "by_class", size=220 if found.task == "segmentation" else 280)
+
+
+def _samples(view: View, triplet: Triplet, at: Tensor, look: Look, found: Scored) -> tuple[int | None, Look]:
+    """Gives the sample to follow, and the look with the chosen slice."""
+    cell = params.numbers("cell") if found.task == "classification" else ()
     with toolbar():
         st.subheader("Samples", width="stretch")
         orders = ["Worst first", "In order"]
-        by = controls.segments("Order", "order", orders, label_visibility="collapsed") if scored.scores else None
-        order = scored.samples(by == "Worst first", cell)
+        by = controls.segments("Order", "order", orders, label_visibility="collapsed") if found.scores else None
+        order = found.samples(by == "Worst first", cell)
         if len(cell) == 2:
             label = f"Show all, not {plural(len(order), 'sample')} of one cell"
             st.button(label, on_click=lambda: params.put(cell=None, samples_page=None), icon=":material/close:")
-        page = controls.page_of("samples_page", len(order), 14 if triplet.task == "classification" else 4, "samples")
+        each = 4 if found.task in ("segmentation", "depth", "image") else 14
+        page = controls.page_of("samples_page", len(order), each, "samples")
+    if found.slices:
+        depth = controls.slider("Slice", "slice", ["worst", *map(str, range(found.slices))], "worst")
+        look = replace(look, slice=None if depth == "worst" else int(depth))
     shown = order[page.start : page.stop]
-    followed = params.index("follow", scored.size)
+    followed = params.index("follow", found.size)
     if followed is None and shown:
         followed = shown[0]
-    cards = cached.get(of_predictions.samples, view.run, triplet, prediction, look, shown)
+    cards = cached.get(
+        of_predictions.samples, view.run, triplet, at, found.asked, cached.Derived(found.scores), look, shown
+    )
     selected = shown.index(followed) if followed in shown else None
-    show.figure(cards, "samples", selected=selected, on_pick=lambda at: params.put(follow=shown[at]))
-    return followed
+    show.figure(cards, "samples", selected=selected, on_pick=lambda place: params.put(follow=shown[place]))
+    return followed, look

@@ -13,7 +13,9 @@ function draw(component) {
       element(key, "span", "", name);
     }
   }
-  const flow = element(root, "div", "flow");
+  // Without a side, the cards share the width of the row.
+  const flow = element(root, "div", side ? "flow" : "grid filled"), most = Math.max(1, ...cards.map((card) => card.panels.length));
+  if (!side) flow.style.gridTemplateColumns = `repeat(${most > 1 ? "auto-fit" : "auto-fill"}, minmax(min(${most > 1 ? 115 * most : 122}px, 100%), 1fr))`;
   cards.forEach(({ title, panels, caption, top, right }, at) => {
     const card = element(flow, "div", at === selected ? "card selected" : "card");
     makePickable(component, card, at);
@@ -23,7 +25,7 @@ function draw(component) {
     const row = element(card, "div", "panels");
     for (const [name, png] of panels) {
       const panel = element(row, "div");
-      Object.assign(element(panel, "img"), { src: `data:image/png;base64,${png}`, alt: name, width: side });
+      Object.assign(element(panel, "img"), { src: `data:image/png;base64,${png}`, alt: name }, side && { width: side });
       if (panels.length > 1) element(panel, "div", "muted wrapped", name);
     }
     if (caption) element(card, "div", panels.length ? "wrapped" : "", caption);

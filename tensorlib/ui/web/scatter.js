@@ -1,17 +1,29 @@
 const HEIGHT = 540, MARGIN = 36, MOST_LABELS = 80;
 
+function drawMark(context, kind, colour, x, y) {
+  Object.assign(context, { strokeStyle: colour, fillStyle: colour, lineWidth: 2 }).beginPath();
+  if (kind === "neighbour") context.arc(x, y, 6, 0, 7);
+  else if (kind === "match") context.rect(x - 5, y - 5, 10, 10);
+  else for (const [dx, dy] of [[0, -8], [8, 0], [0, 8], [-8, 0]]) context.lineTo(x + dx, y + dy);
+  kind === "query" ? context.fill() : context.stroke();
+}
+
 function draw(component) {
-  const { labels, palette, marked, legend, colouredBy, map } = component.data;
+  const { labels, palette, marks, legend, colouredBy, zoom } = component.data;
   const points = floatsOf(component.data.points), groups = bytesOf(component.data.groups), count = labels.length;
   const parent = component.parentElement;
-  if (parent.view?.map !== map) parent.view = { map, zoom: 1, x: 0, y: 0 };
+  // The zoom and the point in the middle come from the link, unless the user is changing them just now.
+  if (!parent.view || (!parent.sending && String(zoom) !== parent.view.linked)) parent.view = { zoom: zoom[0], x: zoom[1], y: zoom[2] };
+  parent.view.linked = String(zoom);
+  const marked = marks.flatMap(([, , members]) => members);
   const view = parent.view, fills = palette.map((colour) => `rgb(${colour})`);
   const byGroup = palette.map(() => []);
   groups.forEach((group, at) => byGroup[group].push(at));
 
   const { canvas, render } = canvasFigure(component, (width, context) => {
-    const x = (at) => view.x + view.zoom * (MARGIN + points[2 * at] * (width - 2 * MARGIN - 30));
-    const y = (at) => view.y + view.zoom * (HEIGHT - MARGIN - points[2 * at + 1] * (HEIGHT - 2 * MARGIN - 10));
+    Object.assign(view, { width, across: width - 2 * MARGIN - 30, down: HEIGHT - 2 * MARGIN - 30 });
+    const x = (at) => width / 2 + (points[2 * at] - view.x) * view.zoom * view.across;
+    const y = (at) => HEIGHT / 2 - (points[2 * at + 1] - view.y) * view.zoom * view.down;
     const inside = (at) => x(at) > 0 && x(at) < width && y(at) > LEGEND_HEIGHT && y(at) < HEIGHT;
     return {
       height: HEIGHT,
@@ -26,11 +38,14 @@ function draw(component) {
             if (visible.length <= 4 * MOST_LABELS) visible.push(at);
           }
         });
-        Object.assign(context, { globalAlpha: 1, strokeStyle: "#d55e00", lineWidth: 2 });
-        for (const at of marked.filter(inside)) {
-          context.beginPath();
-          context.arc(x(at), y(at), 6, 0, 7);
-          context.stroke();
+        context.globalAlpha = 1;
+        let keyAt = width;
+        for (const [kind, colour, members] of [...marks].reverse()) {
+          for (const at of members.filter(inside)) drawMark(context, kind, colour, x(at), y(at));
+          keyAt -= context.measureText(kind).width + 30;
+          drawMark(context, kind, colour, keyAt + 8, 10);
+          context.fillStyle = context.ink;
+          context.fillText(kind, keyAt + 20, 10);
         }
         const taken = [];
         context.fillStyle = context.ink;
@@ -56,22 +71,31 @@ function draw(component) {
   });
 
   let frame;
-  const redraw = () => (cancelAnimationFrame(frame), (frame = requestAnimationFrame(render)));
+  function moved() {
+    cancelAnimationFrame(frame);
+    frame = requestAnimationFrame(render);
+    clearTimeout(parent.sending);
+    parent.sending = setTimeout(() => {
+      const value = [view.zoom, view.x, view.y].map((number) => Number(number.toPrecision(5))).join(",");
+      parent.sending = null;
+      component.setTriggerValue("zoom", { value: value === "1,0.5,0.5" ? null : value });
+    }, 500);
+  }
   canvas.onwheel = (event) => {
     event.preventDefault();
-    const factor = Math.max(Math.exp(-event.deltaY / 400), 0.5 / view.zoom);
-    view.x = event.offsetX + (view.x - event.offsetX) * factor;
-    view.y = event.offsetY + (view.y - event.offsetY) * factor;
-    view.zoom *= factor;
-    redraw();
+    const before = view.zoom;
+    view.zoom = Math.min(Math.max(before * Math.exp(-event.deltaY / 400), 0.5), 2000);
+    view.x += ((event.offsetX - view.width / 2) / view.across) * (1 / before - 1 / view.zoom);
+    view.y -= ((event.offsetY - HEIGHT / 2) / view.down) * (1 / before - 1 / view.zoom);
+    moved();
   };
   canvas.onpointerdown = () => (canvas.dragged = false);
   canvas.onpointermove = (event) => {
     if (!event.buttons || !(event.movementX || event.movementY)) return;
     canvas.dragged = true;
-    view.x += event.movementX;
-    view.y += event.movementY;
-    redraw();
+    view.x -= event.movementX / view.across / view.zoom;
+    view.y += event.movementY / view.down / view.zoom;
+    moved();
   };
-  canvas.ondblclick = () => (Object.assign(view, { zoom: 1, x: 0, y: 0 }), redraw());
+  canvas.ondblclick = () => (Object.assign(view, { zoom: 1, x: 0.5, y: 0.5 }), moved());
 }

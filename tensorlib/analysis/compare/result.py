@@ -1,0 +1,57 @@
+"""What a comparison finds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tensorlib.analysis.compare.jumps import Part
+from tensorlib.core.entry import Skipped
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """How two tensors differ. The numbers cover the places where both are finite."""
+
+    name: str
+    other_name: str
+    step: int | None
+    close: bool
+    max_abs: float | None = None
+    cosine: float | None = None
+    sqnr_db: float | None = None  # None where there is no error at all, or no signal.
+    max_abs_at: list[int] | None = None
+    max_rel: float | None = None
+    max_rel_at: list[int] | None = None
+    non_finite_in_a: int = 0  # NaN or infinity that the other side doesn't have in the same place.
+    non_finite_in_b: int = 0
+    axes: list[int] | None = None  # The transposition of B under which it was compared.
+    note: str = ""
+    other_step: int | None = None
+    mode: str | None = None
+    worker: str | None = None
+    error: float | None = None  # The norm of the difference, over A's. Infinite where only one side is finite.
+    part: str = Part.OTHER.value
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """Where two runs part. Pairs are in order of step, and then of computation."""
+
+    first_divergence: str | None
+    pairs: list[Pair]
+    only_in_a: list[str]
+    only_in_b: list[str]
+    skipped: list[Skipped] = field(default_factory=list)
+    steps_only_in_a: list[int] = field(default_factory=list)
+    steps_only_in_b: list[int] = field(default_factory=list)
+    verdict: str = "differs"  # Or "equal", or "rounding".
+    suspect: str | None = None  # Where the error jumps.
+    furthest: str | None = None  # The pair with most noise.
+    order_known: bool = False
+    step: int | None = None  # The one that the suspect and the furthest pair are of.
+    summary: list[str] = field(default_factory=list)  # The verdict in a sentence, and then what it rests on.
+
+
+def unpaired(comparison: Comparison) -> dict[str, Sequence[object]]:
+    lists: dict[str, Sequence[object]] = {"Only in A": comparison.only_in_a, "Only in B": comparison.only_in_b}
+    lists |= {"Steps only in A": comparison.steps_only_in_a, "Steps only in B": comparison.steps_only_in_b}
+    return {title: items for title, items in lists.items() if items}

@@ -1,0 +1,194 @@
+"""Which tensors are a model's input, its target and its prediction."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorlib.core.data import Shape
+from tensorlib.core.meaning import AxisKind, Role, Subrole
+from tensorlib.core.run import Run
+from tensorlib.core.tensor import Tensor
+from tensorlib.semantics.axes import Axes, Basis, axes_of
+from tensorlib.semantics.names import words_of
+
+_SETS = {"train": "train", "training": "train", "test": "test", **dict.fromkeys(["val", "valid", "validation"], "val")}
+# Such names could be anything, but beside a prediction they are its other ends.
+_LIKELY = {
+    Role.TARGET: re.compile(
+        r"(\w+ )?(?<!attention )(?<!attn )(masks?|depths?|seg|segmentations?|annotations?|truth|true)"
+    ),
+    Role.INPUT: re.compile(r"(\w+ )?(rgbs?|photos?|volumes?|scans?)"),
+    Role.PREDICTION: re.compile(r"(\w+ )?(outputs?|scores|recon|reconstructions?)"),
+}
+
+
+@dataclass(frozen=True)
+class End:
+    """One tensor, or a folder with a tensor for each sample or batch."""
+
+    name: str
+    tensors: tuple[Tensor, ...]
+
+    @property
+    def first(self) -> Tensor:
+        return self.tensors[0]
+
+    @property
+    def is_a_folder(self) -> bool:
+        return self.name != self.first.name
+
+    @property
+    def has_one_to_a_file(self) -> bool:
+        return self.is_a_folder and not ("batch" in self.first.name.lower() and self.first.shape)
+
+    @property
+    def shape(self) -> Shape:
+        """Apart from the count of samples, that of the first file."""
+        if self.has_one_to_a_file:
+            return len(self.tensors), *self.first.shape
+        return (sum(t.shape[0] for t in self.tensors), *self.first.shape[1:]) if self.is_a_folder else self.first.shape
+
+    @property
+    def axes(self) -> Axes | None:
+        if self.first.name not in self.first.frame.entries:  # It is a list of strings.
+            return None
+        own = axes_of(self.first)
+        if not self.has_one_to_a_file:
+            return own
+        return None if AxisKind.BATCH in own.kinds else Axes((AxisKind.BATCH, *own.kinds), own.basis)
+
+    @property
+    def words(self) -> list[str]:
+        return re.findall("[0-9]+", self.name) + words_of(self.name).split()
+
+    @property
+    def sample_count(self) -> int:
+        axes = self.axes
+        batch = axes.find(AxisKind.BATCH) if axes and axes.basis is Basis.USER else 0
+        return 1 if batch is None or not self.shape else self.shape[batch]
+
+    def has_role(self, role: Role) -> bool:
+        return self.first.role is role
+
+    def is_likely(self, role: Role) -> bool:
+        is_free = self.first.role in (Role.UNKNOWN, Role.BUFFER) or (
+            self.is_a_folder and not self.first.role.is_at_an_end
+        )
+        return is_free and _LIKELY[role].fullmatch(words_of(self.name)) is not None
+
+
+@dataclass(frozen=True)
+class Triplet:
+    """By name, so that it holds from step to step."""
+
+    prediction: str
+    target: str | None = None
+    input: str | None = None
+    rivals: tuple[str, ...] = ()  # Other targets that fit as well.
+
+
+def ends_among(run: Run, tensors: Sequence[Tensor]) -> dict[str, End]:
+    """All that could be one, with the lists of strings that were saved along with them."""
+    places = dict.fromkeys((tensor.step, tensor.frame.mode, tensor.frame.worker) for tensor in tensors)
+    texts = [text for place in places or [(None, None, None)] for text in run.texts(*place)]
+    readable = [t for t in (*tensors, *texts) if t.has_values and t.data.size and not t.role.is_parameter_shaped]
+    folders: dict[str, list[Tensor]] = {}
+    for tensor in readable:
+        folder, _, leaf = tensor.name.rpartition("/")
+        if folder and re.search("[0-9]", leaf):
+            folders.setdefault(folder, []).append(tensor)
+    ends = {}
+    for folder, own in folders.items():
+        # The several outputs of one call lie in one file.
+        if (
+            len(own) > 1
+            and len({t.entry.file or t.files[0].name for t in own}) == len(own)
+            and len({len(t.shape) for t in own}) == 1
+        ):
+            ends[f"{folder}/"] = End(f"{folder}/", tuple(own))
+    gathered = {tensor for end in ends.values() for tensor in end.tensors}
+    alone = {tensor.name: End(tensor.name, (tensor,)) for tensor in readable}
+    return ends | {name: end for name, end in alone.items() if end.first not in gathered} | alone
+
+
+def ends_beside(run: Run, tensor: Tensor) -> dict[str, End]:
+    """Those of a tensor's own step, mode and worker, and those that have no step."""
+    frame = tensor.frame
+    tensors = run.tensors(None, frame.step, frame.mode, frame.worker)
+    return ends_among(run, [one for one in tensors if one.step in (frame.step, None)])
+
+
+def triplets_among(ends: dict[str, End]) -> list[Triplet]:
+    """One for each prediction, the likeliest first: fixed samples, then those with a target."""
+    whole = _whole(ends)
+    predictions = [end for end in whole if end.has_role(Role.PREDICTION) and end.shape]
+    predictions = predictions or [end for end in whole if end.is_likely(Role.PREDICTION) and end.shape]
+    triplets = {end.name: triplet_around(end, ends) for end in predictions}
+
+    def unlikeliness(end: End) -> tuple[bool, ...]:
+        is_fixed, is_given_to_loss = end.first.subrole is Subrole.FIXED_SAMPLE, "loss" in end.name.lower()
+        return not is_fixed, triplets[end.name].target is None, not is_given_to_loss, _set_of(end) == "train"
+
+    return [triplets[end.name] for end in sorted(predictions, key=unlikeliness)]
+
+
+def _whole(ends: dict[str, End]) -> list[End]:
+    """Without the single files of folders."""
+    return [end for name, end in ends.items() if end.is_a_folder or f"{name.rpartition('/')[0]}/" not in ends]
+
+
+def are_of_one_batch(a: Tensor, b: Tensor) -> bool:
+    """A recording's fixed samples and its training batch may be of one size, and are still other samples."""
+    return (a.subrole is Subrole.FIXED_SAMPLE) == (b.subrole is Subrole.FIXED_SAMPLE)
+
+
+def _set_of(end: End) -> str | None:
+    return next((_SETS[word] for word in end.words if word in _SETS), None)
+
+
+def triplet_around(prediction: End, ends: dict[str, End], target_name: str | None = None) -> Triplet:
+    is_a_single_file = not prediction.is_a_folder and f"{prediction.name.rpartition('/')[0]}/" in ends
+    others = [
+        end
+        for end in (ends.values() if is_a_single_file else _whole(ends))
+        if end is not prediction
+        and are_of_one_batch(end.first, prediction.first)
+        and (end.first.step in (prediction.first.step, None))
+    ]
+
+    def best(role: Role, partner: End) -> list[End]:
+        def likeness(end: End) -> tuple[int, ...]:
+            fits = _extent(end) == _extent(prediction) if role is Role.TARGET else len(end.shape) >= 3
+            is_same_set, shared = _set_of(end) == _set_of(partner), len(set(end.words) & set(partner.words))
+            return is_same_set, _set_of(end) != "train", fits, end.has_role(role), shared
+
+        fitting = [
+            end
+            for end in others
+            if (end.has_role(role) or end.is_likely(role))
+            and (None in (_set_of(end), _set_of(partner)) or _set_of(end) == _set_of(partner))
+        ]
+        of_its_size = [end for end in fitting if end.sample_count == prediction.sample_count]
+        # One sample without a batch axis has its height and width in common with its partners.
+        fitting = of_its_size or [end for end in fitting if _may_be_one_sample(end, prediction)]
+        most = max(map(likeness, fitting), default=())
+        return [end for end in fitting if likeness(end) == most]
+
+    targets = [ends[target_name]] if target_name in ends else best(Role.TARGET, prediction)
+    partner = targets[0] if targets and _set_of(prediction) is None else prediction
+    inputs = [end for end in best(Role.INPUT, partner) if end not in targets[:1]]
+    rivals = tuple(end.name for end in targets[1:])
+    return Triplet(prediction.name, targets[0].name if targets else None, inputs[0].name if inputs else None, rivals)
+
+
+def _may_be_one_sample(end: End, prediction: End) -> bool:
+    small, large = sorted(([size for size in one.shape if size > 1] for one in (end, prediction)), key=len)
+    if len(small) < 2:
+        return not small and len(large) == 1
+    sides = (small[-2:], small[:2])
+    return end.is_a_folder == prediction.is_a_folder and (large[-2:] in sides or large[:2] in sides)
+
+
+def _extent(end: End) -> list[int]:
+    """Height and width, wherever the channels are; nothing for what has no such axes."""
+    return sorted(end.shape[1:])[-2:] if len(end.shape) >= 3 else []

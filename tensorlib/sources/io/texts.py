@@ -1,0 +1,49 @@
+"""Arrays of strings. They are no tensors, but may be the labels that a prediction is scored against."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from tensorlib.core.data import Array, Data, Reader, Shape
+from tensorlib.core.entry import Entry, Skipped
+from tensorlib.sources.io import limits
+from tensorlib.sources.io.blobs import Blob, blaming
+
+
+class Texts(Data):
+    """Its values are each string's place among the distinct ones, sorted."""
+
+    __slots__ = ("_numbered",)
+
+    def __init__(self, blob: Blob, shape: Shape, load: Callable[[], Iterable[str | bytes]]) -> None:
+        super().__init__(shape, "int64", (blob,))
+
+        def numbered() -> tuple[list[str], Array]:
+            with blaming(blob.name):
+                texts = [text.decode(errors="replace") if isinstance(text, bytes) else text for text in load()]
+            places = {text: at for at, text in enumerate(sorted(set(texts)))}
+            return list(places), np.array([places[text] for text in texts], np.int64)
+
+        self._numbered = cache(numbered)
+
+    @property
+    def distinct(self) -> list[str]:
+        return self._numbered()[0]
+
+    def open(self) -> AbstractContextManager[Reader]:
+        return nullcontext(lambda start, stop: self._numbered()[1][start:stop])
+
+
+def with_texts(
+    item: Skipped, name: str, blob: Blob, shape: Shape, load: Callable[[], Iterable[str | bytes]]
+) -> Skipped:
+    """Only a list or a column can be labels."""
+    return replace(item, texts=Entry(name, Texts(blob, shape, load))) if set(shape[1:]) <= {1} else item
+
+
+def in_fixed_width(blob: Blob, offset: int, count: int, dtype: np.dtype[np.generic]) -> list[str | bytes]:
+    limits.check(blob.name, "bytes of text", count * dtype.itemsize, limits.UNPACKED_BYTES)
+    return list(np.frombuffer(blob.read(offset, count * dtype.itemsize), dtype).tolist())
