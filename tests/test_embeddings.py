@@ -10,7 +10,7 @@ from sklearn.neighbors import NearestNeighbors
 
 import tensorlib
 from tensorlib import TensorlibError
-from tensorlib.analysis.embeddings import maps, matrices
+from tensorlib.analysis.embeddings import maps, matrices, vocabulary
 from tensorlib.sources import labels
 from tests.support.app import free_port, running, until
 from tests.support.files import save_all
@@ -129,3 +129,15 @@ def test_the_real_tensorboard_loads_the_projector_export(folder, cli, tmp_path):
         lines = fetch("metadata?run=.&name=embedding").decode().split("\n")[:-1]
     assert (len(lines), lines[3], all(line.strip() for line in lines)) == (11, "NA", True)
     np.testing.assert_array_equal(tensorlib.open(tmp_path / "out").read("embedding"), MATRIX)
+
+
+@pytest.mark.parametrize("space", ["Ġ", "▁"])
+def test_words_are_found_as_people_type_them(space):
+    names = labels.Labels("", [f"{space}making", f"{space}King", f"{space}king", "king", f"{space}queen"])
+    assert vocabulary.search(" king", names) == [2, 3, 1, 0]
+    assert vocabulary.search("king", names) == [3, 2, 1, 0]
+    assert [vocabulary.row_of(text, names) for text in (" king", "queen", f"{space}king")] == [2, 4, 2]
+
+
+def test_bytes_are_decoded():
+    assert vocabulary.as_text(["ĠcafÃ©", "Ċ", "Ã"]) == [" café", "\n", "Ã"]

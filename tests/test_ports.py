@@ -244,6 +244,7 @@ def test_a_dynamically_quantised_state_dict(tmp_path):
 def test_a_real_quantised_onnx_model():
     paths = [hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx") for name in ("model", "model_quantized")]
     result = tensorlib.compare(*paths)
+    assert [finding.rule for finding in tensorlib.check(paths[1]) if finding.severity != "note"] == []
     assert result.furthest == "embeddings.position_embeddings.weight"
     assert result.summary[0].endswith("(15.3 dB).")
     assert sum("dequantised" in pair.note for pair in result.pairs) == 39

@@ -116,6 +116,7 @@ def _as_real(entry: Entry) -> Entry:
     return replace(
         entry,
         name=real.name_for(entry.name),
+        label=entry.label and real.name_for(entry.label),
         content=real.data,
         role=real.role or entry.role,
         layout=real.layout or entry.layout,

@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from tensorlib.analysis.predictions import forms, metrics, scoring, settling
+from tensorlib.analysis.predictions.ends_as_arrays import Samples
 from tensorlib.analysis.predictions.forms import Asked
 from tensorlib.analysis.predictions.metrics import Scores
-from tensorlib.analysis.predictions.samples import Samples
 from tensorlib.core.data import Array
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.meaning import AxisKind
@@ -37,7 +37,7 @@ METRIC_TITLES = {
     "pixel_accuracy": "Pixel accuracy",
     "abs_rel": "Relative error",
     "psnr": "PSNR, dB",
-    "mae": "Mean error",
+    "mae": "Mean absolute error",
     "rmse": "RMS error",
     "r2": "R²",
     "delta1": "Within 25%",
@@ -111,7 +111,8 @@ class ScoredBatch:
             return self._with_classes(card) if task == "classification" else self._with_labels(card)
         by_sample = self.scores.by_sample if self.scores else {}
         scores = {key: float(values[sample]) for key, values in by_sample.items()}
-        said += [f"{METRIC_TITLES.get(key, key)} {number(value, 3)}" for key, value in scores.items()]
+        shown = {key: value for key, value in scores.items() if key != "mae" or "target" not in scores}
+        said += [f"{METRIC_TITLES.get(key, key)} {number(value, 3)}" for key, value in shown.items()]
         return replace(card, caption=" · ".join(said), scores=scores)
 
     def _pictures(self, sample: int) -> tuple[dict[str, Array], list[str]]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.app import go_to, main_of, new_page, parameters, running, settle, visit
+from tests.support.app import go_to, main_of, new_page, parameters, running, settle, until, visit
 from tests.support.files import save_all
 from tests.support.hard import HARD_NAMES
 
@@ -204,3 +204,20 @@ def test_a_half_written_file_is_waited_for(page, url, tmp_path):
     late.write_bytes(whole)
     expect(main_of(page)).to_contain_text("min 1 · max 1")
     expect(main_of(page)).not_to_contain_text("still being written")
+
+
+def test_embeddings_are_explored_by_clicks_and_the_zoom_is_in_the_link(page, url):
+    go_to(visit(page, f"{url}/histograms?run=demo:healthy&tensor=classifier.weight"), "Embeddings")
+    expect(main_of(page)).to_contain_text("labels from vocab.json")
+
+    visit(page, f"{url}/embeddings?run=demo:healthy&search=red")
+    page.get_by_test_id("stDataFrame").click(position={"x": 70, "y": 50})
+    until(lambda: "row" in parameters(settle(page)))
+    canvas = page.get_by_role("img", name="PCA map")
+    canvas.hover(position={"x": 200, "y": 200})
+    page.mouse.wheel(0, -400)
+    until(lambda: "zoom" in parameters(settle(page)))
+    drawn = canvas.evaluate("canvas => canvas.toDataURL()")
+    assert float(parameters(page)["zoom"].split(",")[0]) == pytest.approx(np.e, 0.01)
+    visit(page, page.url)
+    assert len(canvas.evaluate("canvas => canvas.toDataURL()")) == pytest.approx(len(drawn), 0.03)

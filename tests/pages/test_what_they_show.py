@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from sklearn.metrics import precision_recall_fscore_support
 
 import tensorlib
 from tensorlib.core.meaning import AxisKind, Role
@@ -204,11 +205,38 @@ def test_a_correction_of_axes_reaches_the_score(tmp_path):
     assert opened("predictions", run=run, kinds='{"logits": "class batch"}').main.metric[0].value == "1"
 
 
-def test_a_mask_of_0_and_255_offers_a_choice(tmp_path):
+def test_255_is_the_foreground_unless_the_user_ignores_it(tmp_path):
     run = saved(tmp_path, target=np.uint8([[[0, 255], [255, 0]]]), prediction=np.uint8([[[0, 1], [0, 0]]]))
     app = opened("predictions", run=run)
-    assert (app.main.metric[1].value, app.main.get("button_group")[0].options) == ("1", ["Ignore", "Foreground"])
-    assert showing(app, run=run, mask="Foreground").main.metric[1].value == "0.75"
+    assert (app.main.metric[1].value, "255 is its foreground" in text_of(app)) == ("0.75", True)
+    assert showing(app, run=run, ignore=255).main.metric[1].value == "1"
+
+
+def test_the_page_asks_what_nothing_decides(tmp_path):
+    app = opened("predictions", run=saved(tmp_path, labels=np.ones(3), output=np.array([0.1, 0.3, 0.6])))
+    assert not app.main.metric
+    app.button(key="answer_logits").click()
+    assert rerun(app).main.metric[0].value == "1"
+
+
+def test_the_commonest_mistake_of_many_classes_is_shown(tmp_path):
+    labels = np.arange(3000) % 100
+    predicted = np.where(labels == 87, 93, np.where(np.arange(3000) < 80, labels + 1, labels))
+    figures = opened("predictions", run=saved(tmp_path, labels=labels, logits=np.eye(100)[predicted] * 9)).figures
+    assert [figures["confused_pairs"].cells[0][key] for key in ("target", "taken for", "samples")] == ["87", "93", 30]
+    assert {87, 93} <= set(figures["confusion"].down.keys)
+    precision, recall, *_ = precision_recall_fscore_support(labels, predicted, zero_division=np.nan)
+    for row in figures["by_class"].cells:
+        own = [np.nan if row[key] is None else row[key] for key in ("precision", "recall")]
+        assert own == pytest.approx([precision[int(row["class"])], recall[int(row["class"])]], nan_ok=True)
+
+
+def test_a_weight_with_nan_is_the_worst_in_low_precision(tmp_path):
+    weight = np.random.default_rng(0).normal(size=(8, 8))
+    run = saved(tmp_path, a_weight=weight, b_weight=weight * np.nan)
+    assert (
+        opened("weight_health", run=run, view="Low precision").figures["low_precision"].cells[0]["weight"] == "b_weight"
+    )
 
 
 def test_the_error_along_the_network_is_relative_to_the_norm():

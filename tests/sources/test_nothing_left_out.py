@@ -1,5 +1,6 @@
 """Every tensor of a file and every file of a folder is read, or listed with the reason."""
 
+import array
 import bz2
 import gzip
 import json
@@ -298,3 +299,39 @@ def test_folders_that_link_to_each_other_are_listed_at_once(tmp_path):
     assert set(run.names()) >= {f"{name}/w" for name in "abcdefghi"}
     assert len(run.names()) <= 81
     assert "link back" in run.without_tensors[0].reason
+
+
+def test_what_hangs_on_a_tensor_is_read_and_a_bare_storage_is_listed(tmp_path):
+    layer = torch.nn.Linear(2, 2)
+    layer.weight.main_grad = torch.tensor(BAD)
+    torch.save(
+        {"layer": layer, "bytes": torch.ones(2).untyped_storage(), "listed": array.array("f", [1, 2])},
+        tmp_path / "a.pt",
+    )
+    run = tensorlib.open(tmp_path / "a.pt")
+    np.testing.assert_array_equal(run.read("layer.weight.main_grad"), BAD)
+    assert [item.path.rpartition("/")[2] for item in run.skipped] == ["bytes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("test.out", "1.5\nnan\n"), ("preds.csv", "id,a,b\nx,0.5,nan\ny,0.25,1.5\n"), ("dump.txt", "1.5\n-nan(ind)\n2\n")],
+)
+def test_numbers_in_text_are_read_in_a_folder_too(name, text, tmp_path):
+    np.save(tmp_path / "good.npy", GOOD)
+    (tmp_path / name).write_text(text)
+    assert tensorlib.check(tmp_path)[0].rule == "non-finite"
+
+
+def test_no_line_of_a_table_is_lost_in_silence(tmp_path):
+    for name, text in {
+        "a.txt": f"0\n{2**53 + 1}\n",
+        "b.txt": "0\n0.5\n",
+        "c.csv": "0\n0.5\n",
+        "d.csv": "#DIV/0!,1\n2,3\n4,5\n",
+    }.items():
+        (tmp_path / name).write_text(text)
+    assert tensorlib.open(tmp_path / "a.txt").read("a").tolist() == [0, 2**53 + 1]
+    assert tensorlib.open(tmp_path / "b.txt").read("b").tolist() == [0, 0.5]
+    assert "first line" in tensorlib.open(tmp_path / "c.csv").skipped[0].reason
+    assert np.isnan(tensorlib.open(tmp_path / "d.csv").read("d")[0, 0])

@@ -7,8 +7,8 @@ import pytest
 import tensorlib
 from tensorlib import TensorlibError
 from tensorlib.reduce import reductions
+from tensorlib.semantics.ends import Triplet, ends_among, triplets_among
 from tensorlib.semantics.network import layer_name
-from tensorlib.semantics.task import Triplet, triplets_among
 from tests.sources.test_contract import damage
 
 
@@ -37,8 +37,8 @@ def test_roles_layers_and_collections(trial):
     assert {name: run.info(name).role for name in roles} == roles
     assert layer_name(run.tensor("Net_conv.weight")) == layer_name(run.tensor("conv_output_0")) == "conv"
     assert "weights" in run.tensor("Net_fc.weight").entry.collections
-    expected = Triplet("classification", "CrossEntropyLoss_input_0", "CrossEntropyLoss_input_1", "Net_input_0")
-    assert triplets_among(run, run.as_of(None))[0] == expected
+    expected = Triplet("CrossEntropyLoss_input_0", "CrossEntropyLoss_input_1", "Net_input_0")
+    assert triplets_among(ends_among(run, run.as_of(None)))[0] == expected
 
 
 def test_damage_costs_only_what_it_touches(trial):

@@ -65,10 +65,10 @@ def _details(found: Comparison, judgement: Judgement, own: dict[str, Pair]) -> I
     differing = [pair for pair in found.pairs if not pair.close]
     if not differing:
         return
-    count = f"{len(differing):,} of {plural(len(found.pairs), 'pair')} are outside the tolerance"
+    count = f"Outside the tolerance: {len(differing):,} of {plural(len(found.pairs), 'pair')}"
     names = list(dict.fromkeys(pair.name for pair in differing))
     if found.order_known:
-        yield f"{count}; they first part in {names[0]}."
+        yield f"{count}. They first part in {names[0]}."
     else:
         yield f"{count}. The order of computation is unknown, so none can be called the first: {listing(names, 6)}."
     if found.suspect and "permuted" in own[found.suspect].note:

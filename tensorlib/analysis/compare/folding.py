@@ -1,6 +1,8 @@
 """Exports fuse a batch norm into the layer before it. Doing the same lets the original be compared with them."""
 
 import re
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,57 +29,79 @@ class Folded:
     used: set[str]  # The names of the tensors that went into the two.
 
 
-def folded(weight: Tensor, partner: Tensor) -> Folded | None:
-    """None unless a batch norm follows the weight, and fusing it brings the weight nearer to its partner."""
-    if not (weight.role is Role.WEIGHT and weight.is_matrix and partner.is_matrix):
+@dataclass(frozen=True, eq=False)
+class _Norm:
+    """A batch norm after a weight, with that layer's bias."""
+
+    name: str
+    parts: list[Tensor]
+    variance: Array
+    mean: Array
+    gamma: Array
+    beta: Array
+    bias: Array
+
+    def scale(self, epsilon: float) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(self.gamma / np.sqrt(self.variance + epsilon))
+
+
+def folded(partners: Mapping[Tensor, Tensor]) -> dict[Tensor, Folded]:
+    """For each weight before a batch norm that has no partner, if fusing brings most of them nearer to theirs."""
+    paired = {(tensor.frame, tensor.name) for tensor in partners if tensor.role is Role.BUFFER}
+    found = {a: _norm_after(a) for a, b in partners.items() if b.is_matrix and sorted(a.shape) == sorted(b.shape)}
+    norms = {a: norm for a, norm in found.items() if norm and (a.frame, norm.parts[0].name) not in paired}
+    votes = Counter(_best_epsilon(weight, partners[weight], norm) for weight, norm in norms.items())
+    epsilon = votes.most_common(1)[0][0] if votes else None
+    return {weight: _fused(weight, norm, epsilon) for weight, norm in norms.items()} if epsilon else {}
+
+
+def _norm_after(weight: Tensor) -> _Norm | None:
+    is_a_kernel = weight.role is Role.WEIGHT and weight.is_matrix
+    variance = variance_after(weight, weight.shape[channel_axis(weight)]) if is_a_kernel else None
+    if variance is None:
         return None
-    axis = channel_axis(weight)
-    variance = variance_after(weight, weight.shape[axis])
-    if variance is None or sorted(weight.shape) != sorted(partner.shape):
-        return None
-    network = network_of(weight)
-    norm = network.layer_of(variance.name)
-    mean_name = re.sub(r"var(iance)?(?!.*var)", "mean", variance.name)
-    parts = [variance, *map(weight.beside, (mean_name, next(iter(norm.weights), None), norm.bias)), bias_of(weight)]
-    if parts[1] is None or any(part and part.shape != variance.shape for part in parts):
+    layer = network_of(weight).layer_of(variance.name)
+    mean = re.sub(r"var(iance)?(?!.*var)", "mean", variance.name)
+    parts = [variance, *map(weight.beside, (mean, next(iter(layer.weights), None), layer.bias)), bias_of(weight)]
+    if parts[1] is None or any(part and not (part.has_values and part.shape == variance.shape) for part in parts):
         return None
     try:
-        spread, mean, gamma, beta, bias = (
+        values = [
             as_float(part.data.read()).astype(np.float64) if part else np.full(variance.shape, missing)
             for part, missing in zip(parts, (1.0, 0.0, 1.0, 0.0, 0.0), strict=True)
-        )
-    except TensorlibError:
+        ]
+    except TensorlibError:  # Comparing it gives the cause.
         return None
+    return _Norm(layer.name, [part for part in parts if part], *values)
+
+
+def _fused(weight: Tensor, norm: _Norm, epsilon: float) -> Folded:
+    files = tuple(dict.fromkeys(file for part in (weight, *norm.parts) for file in part.files))
+    scale, how = norm.scale(epsilon), f"fused with {norm.name} at epsilon {epsilon:g}"
+    kernel = affine(weight.data, spread_over(weight.shape, Held(scale, files), channel_axis(weight)))
     with np.errstate(all="ignore"):
-        scales = [np.ones_like(gamma), *(gamma / np.sqrt(spread + epsilon) for epsilon in _EPSILONS)]
-        best = int(np.argmin(_distances(weight, partner, axis, scales)))
-        shift = beta + (bias - mean) * scales[best]
-    if not best:
-        return None
-    files = tuple(dict.fromkeys(file for part in (weight, *parts) if part for file in part.files))
-    how = f"fused with {norm.name} at epsilon {_EPSILONS[best - 1]:g}"
-    fused = affine(weight.data, spread_over(weight.shape, Held(scales[best], files), axis))
-    counter = re.sub("running_var$", "num_batches_tracked", variance.name)
-    return Folded(
-        _with(weight, fused, how),
-        _with(parts[3] or parts[1], Held(shift.astype(np.float32), files), f"the bias of {weight.name} {how}"),
-        {counter, *(part.name for part in parts if part)},
-    )
+        shift = (norm.beta + (norm.bias - norm.mean) * scale).astype(np.float32)
+    stand_in = next((part for part in norm.parts if part.role is Role.BIAS), norm.parts[1])
+    counter = re.sub("running_var$", "num_batches_tracked", norm.parts[0].name)
+    bias = _with(stand_in, Held(shift, files), f"the bias of {weight.name} {how}")
+    return Folded(_with(weight, kernel, how), bias, {counter, *(part.name for part in norm.parts)})
 
 
 def _with(tensor: Tensor, content: Data, how: str) -> Tensor:
     return replace(tensor, entry=replace(tensor.entry, content=content, derived=how))
 
 
-def _distances(weight: Tensor, partner: Tensor, axis: int, scales: list[Array]) -> list[float]:
+def _best_epsilon(weight: Tensor, partner: Tensor, norm: _Norm) -> float | None:
+    """None if the weight is nearest to its partner as it is."""
+    axis = channel_axis(weight)
     ours, theirs, indices = sample_of(weight), sample_of(partner), sampled_indices(weight)[axis]
     layouts = [theirs] if weight.shape == partner.shape else []
     layouts += [theirs.transpose(axes) for axes in orders(weight.shape, partner.shape)]
     along = [-1 if at == axis else 1 for at in range(ours.ndim)]
-    return [
-        min(
-            float(np.nan_to_num(np.linalg.norm(ours * scale[indices].reshape(along) - one), nan=np.inf))
-            for one in layouts
-        )
-        for scale in scales
-    ]
+
+    def distance(epsilon: float | None) -> float:
+        scaled = ours * norm.scale(epsilon)[indices].reshape(along) if epsilon else ours
+        return min(float(np.nan_to_num(np.linalg.norm(scaled - one), nan=np.inf)) for one in layouts)
+
+    return min([None, *_EPSILONS], key=distance)

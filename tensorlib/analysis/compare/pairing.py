@@ -94,6 +94,7 @@ def _pair_moment(
         (lambda t: t.name, lambda t: t.name),
         (lambda t: unwrapped(t.name), lambda t: unwrapped(t.name)),
         (lambda t: renamed[t.name], lambda t: unwrapped(t.name)),
+        (lambda t: unwrapped(t.label), lambda t: unwrapped(t.label)),
     ]
     for our_key, their_key in keys:
         free: dict[object, list[Tensor]] = {}
@@ -146,13 +147,10 @@ def _fuse(partners: dict[Tensor, Tensor], ours: list[Tensor], theirs: list[Tenso
     taken = set(partners.values())
     if not any(tensor.role is Role.BUFFER and tensor not in partners for tensor in ours):
         return ours
-    paired = {tensor.name for tensor in partners if tensor.role is Role.BUFFER}
     replaced: dict[Tensor, list[Tensor]] = {}
     by_name = {(tensor.frame, tensor.name): tensor for tensor in (*ours, *theirs)}
-    for weight, partner in list(partners.items()):
-        found = folding.folded(weight, partner)
-        if found is None or found.used & paired:
-            continue
+    for weight, found in folding.folded(partners).items():
+        partner = partners[weight]
         for used in filter(None, (by_name.get((weight.frame, name)) for name in found.used)):
             taken.discard(partners.pop(used, used))
             replaced[used] = []
@@ -169,7 +167,7 @@ def _in_order(pairing: Pairing, partners: dict[Tensor, Tensor], outputs: set[Ten
     pairing.outputs |= outputs
     ordered: list[Tensor] = []
     for frame in dict.fromkeys(tensor.frame for tensor in partners):
-        own = [tensor for tensor in partners if tensor.frame is frame]
+        own = sorted((t for t in partners if t.frame is frame), key=lambda tensor: tensor.entry.position or 0)
         computed = [tensor for tensor in own if tensor in outputs]
         judged = computed or [tensor for tensor in own if tensor.role is Role.WEIGHT] or own
         order = order_of(judged)

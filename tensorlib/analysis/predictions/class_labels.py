@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensorlib.analysis.predictions.ends_as_arrays import MOST_CLASSES
 from tensorlib.analysis.predictions.forms import NO_CLASS, Answers, answered
-from tensorlib.analysis.predictions.samples import MOST_CLASSES
 from tensorlib.core.errors import TensorlibError, UndecidedError
 from tensorlib.core.run import Run
 from tensorlib.core.text import listing

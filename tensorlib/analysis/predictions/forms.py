@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorlib.analysis.predictions.samples import Samples
+from tensorlib.analysis.predictions.ends_as_arrays import Samples
 from tensorlib.core.data import Array, Shape
 from tensorlib.core.errors import TensorlibError
 from tensorlib.reduce.passes import as_float

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tensorlib.analysis.predictions import forms
+from tensorlib.analysis.predictions.ends_as_arrays import Samples
 from tensorlib.analysis.predictions.forms import Answers
-from tensorlib.analysis.predictions.samples import Samples
 from tensorlib.core.data import Array, Progress, no_progress
 from tensorlib.core.errors import TensorlibError
 from tensorlib.reduce import reductions

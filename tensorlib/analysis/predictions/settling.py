@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from tensorlib.analysis.predictions import class_labels, forms
+from tensorlib.analysis.predictions.ends_as_arrays import Samples, traits_of
 from tensorlib.analysis.predictions.forms import Answers, Asked, answered
-from tensorlib.analysis.predictions.samples import Samples, traits_of
 from tensorlib.core.data import is_integer
 from tensorlib.core.errors import TensorlibError, UndecidedError
 from tensorlib.core.meaning import TASKS
@@ -38,7 +38,7 @@ def settle(run: Run, prediction: End, target: End | None, given: End | None, ask
     tasks = [asked.task] if asked.task else guess_tasks(ours, theirs, given, run.settings.get("task"))
     if len(tasks) > 1:
         raise UndecidedError(
-            f"{prediction.name} and its target could be of {' or of '.join(tasks)}, which score differently.",
+            f"The task of {prediction.name} could be {' or '.join(tasks)}, which are scored differently.",
             "task",
             {task: task for task in tasks},
         )

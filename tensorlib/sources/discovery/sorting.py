@@ -19,7 +19,7 @@ _CLUTTER = re.compile(
     r"|docx|pptx)$",
     re.IGNORECASE,
 )
-_NAMES = re.compile(r"(vocab|classes|class_names|merges|dict|words)[^/]*$", re.IGNORECASE)
+_NAMES = re.compile(r"(slurm|nohup|vocab|classes|class_names|merges|dict|words)[^/]*$", re.IGNORECASE)
 _OF_SAMPLES = re.compile(
     r"(?<![a-z])(images?|imgs?|inputs?|rgb|masks?|labels?|gt|targets?|ground_?truth|annotations?|preds?|predictions?"
     r"|outputs?|depths?|seg|segmentations?)(?![a-z])[^/]*(/(train|val|test)[^/]*)?$",

@@ -1,6 +1,7 @@
 """ONNX initializers and constants. The library would parse the whole file into memory."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -93,15 +94,19 @@ def _body(file: File, constants: list[_Constant], steps: list[Message], depth: i
             name = step.text(2) if is_constant else f"{step.text(3) or step.text(2)}@{key}"
             constants += _in_attribute(file, name, attribute, is_constant)
             subgraphs += [*attribute.messages(6), *attribute.messages(11)]
-    uses = _uses(computation)
+    uses, labels = _uses(computation), dict(_labels(steps, computation))
+    first_uses = {name: at for at, node in reversed(list(enumerate(computation))) for name in node.inputs}
     items: list[Entry | Skipped] = []
     for name, data in constants:
         # A constant goes by the name of its node's output, which would pass for an activation's.
         role, layout, operation, layer, place = uses.get(name, _Use(Role.BUFFER if "_output" in name else None))
+        stem, ending = _numbered(name)
+        label = labels[stem] + ending if stem in labels else ""
+        layer, place = layer_of(labels[stem]) if label else layer, first_uses.get(name) if place is None else place
         try:
             with blaming(file.name):
                 items.append(
-                    Entry(name or "unnamed", data(), role, layout, module=operation, layer=layer, position=place)
+                    Entry(name or "unnamed", data(), role, layout, label, operation, layer=layer, position=place)
                 )
         except SourceError as error:
             items.append(file.without(name, error))
@@ -124,6 +129,27 @@ def _uses(computation: list[Node]) -> dict[str, _Use]:
             # An exporter may number a node's parameters, so the node's weight names the layer of them all.
             uses[name] = _Use(role, layout, node.operation, layer_of(given[0][0].removesuffix("_quantized")), position)
     return uses
+
+
+def _numbered(name: str) -> tuple[str, str]:
+    """The name that PyTorch's exporter made up for a parameter, and what a quantiser has added to it."""
+    found = re.match(r"onnx::[A-Za-z]+_[0-9]+", name)
+    return (found[0], name[found.end() :]) if found else ("", "")
+
+
+def _labels(steps: list[Message], computation: list[Node]) -> Iterator[tuple[str, str]]:
+    """The exporter names a node by its module's path, even where it numbers the node's parameters."""
+    seen = set()
+    for step, node in zip(steps, computation, strict=True):
+        path = step.text(3).split("/")[1:-1]
+        # Within a list of modules, the path has the list's name twice: layer1/layer1.0.
+        module = ".".join(
+            part for part, inner in zip(path, [*path[1:], ""], strict=False) if not inner.startswith(f"{part}.")
+        )
+        for name, role in zip(node.inputs, _INPUT_ROLES.get(node.operation, ())[:3], strict=False):
+            if module and role and (stem := _numbered(name)[0]) and (module, role) not in seen:
+                seen.add((module, role))
+                yield stem, f"{module}.{role.value}"
 
 
 def _in_attribute(file: File, name: str, attribute: Message, is_constant: bool = False) -> list[_Constant]:

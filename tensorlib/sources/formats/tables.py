@@ -156,6 +156,8 @@ def _numbered_header(sheet: Sheet, start: int) -> tuple[bool, str]:
         return True, ""
     # Where a writer gives each float its point, numbers without one are no floats of its.
     is_header = not any(_WHOLE.fullmatch(cell) for row in below for cell in row.cells)
+    if is_header and len(cells) > 2:  # Values hardly begin so.
+        return True, ""
     taken = "the header that pandas writes, not for values" if is_header else "values, not for pandas' header"
     return is_header, f"Its first line, {listing(cells, 3)}, is taken for {taken}. If that is wrong, save it as .npy."
 

@@ -11,7 +11,7 @@ from tensorlib.core.errors import SourceError
 
 _BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _STATED = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n', re.IGNORECASE)
-_MISSING = re.compile(r"|na|n/a|#n/a|null|none|[-+]?nan\(\w*\)", re.IGNORECASE)
+_MISSING = re.compile(r"|na|n/a|#n/a|#[a-z/0]+[!?]|null|none|[-+]?nan\(\w*\)", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"[-+−]?[0-9]*,[0-9]+(e[-+]?[0-9]+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+−]?[1-9][0-9]{0,2},[0-9]{3}")
 SAMPLE_LINES = 200

@@ -174,13 +174,17 @@ def _charts(view: View, triplet: Triplet, at: Tensor, found: Scored, scores: Sco
         def picked(cell: list[int]) -> None:
             _list_cell(matrix.down.keys[cell[0]], matrix.across.keys[cell[1]])
 
-        drawings.append(partial(show.figure, matrix, "confusion", on_pick=picked))
+        drawings.append(
+            partial(show.figure, matrix, "confusion", on_pick=picked, size=min(32 * len(matrix.values), 380))
+        )
     tables = [partial(_confused_pairs, found, scores)] if len(scores.confusion) else []
     tables += [partial(_by_class, found, scores)] if scores.by_class.size else []
-    for row in [drawings, tables] if len(drawings) > 1 else [drawings + tables[:1], tables[1:]]:
-        for column, draw in zip(st.columns(max(len(row), 2), gap="medium") if row else (), row, strict=False):
+    rows = [[[one] for one in drawings], [[one] for one in tables]]
+    for row in [[drawings, tables]] if len(drawings) == 1 else filter(None, rows):
+        for column, own in zip(st.columns(max(len(row), 2), gap="medium"), row, strict=False):
             with column:
-                draw()
+                for draw in own:
+                    draw()
 
 
 def _list_cell(target: object, predicted: object) -> None:
@@ -193,7 +197,7 @@ def _confused_pairs(found: Scored, scores: Scores) -> None:
     if not table.cells:
         st.caption("There are none.")
     elif found.task != "classification":
-        show.figure(table, "confused_pairs", size=220)
+        show.figure(table, "confused_pairs", size=190)
     else:
         cells = [(row["target id"], row["predicted id"]) for row in table.cells]
         ticked = next((at for at, cell in enumerate(cells) if cell == params.numbers("cell")), None)
@@ -205,12 +209,12 @@ def _confused_pairs(found: Scored, scores: Scores) -> None:
                 _list_cell(*cells[row])
 
         hint = "Click a row to list its samples."
-        show.figure(table, "confused_pairs", size=280, selected=ticked, on_pick=picked, hint=hint)
+        show.figure(table, "confused_pairs", size=190, selected=ticked, on_pick=picked, hint=hint)
 
 
 def _by_class(found: Scored, scores: Scores) -> None:
     st.markdown("**By class**")
-    show.figure(of_predictions.by_class(found, scores), "by_class", size=220 if found.task == "segmentation" else 280)
+    show.figure(of_predictions.by_class(found, scores), "by_class", size=400 if found.task == "multilabel" else 190)
 
 
 def _samples(view: View, triplet: Triplet, at: Tensor, look: Look, found: Scored) -> tuple[int | None, Look]:

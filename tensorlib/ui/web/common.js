@@ -80,7 +80,7 @@ function canvasFigure(component, layout) {
     context.fillStyle = style.getPropertyValue("--st-background-color");
     context.fillRect(0, 0, width, current.height);
     Object.assign(context, { font: `12px ${style.fontFamily}`, textBaseline: "middle", imageSmoothingEnabled: false });
-    Object.assign(context, { ink: style.color, faint: style.getPropertyValue("--st-border-color") });
+    Object.assign(context, { ink: style.color, paper: style.getPropertyValue("--st-background-color"), faint: style.getPropertyValue("--st-border-color") });
     current.draw();
   }
   canvas.onmousemove = (event) => {

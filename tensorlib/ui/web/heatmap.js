@@ -16,8 +16,10 @@ function draw(component) {
       const cellY = height ? height / rows.length : Math.max(Math.min(Math.floor(560 / perPanel), writeValues ? 32 : 18), 1);
       const cellX = Math.min((panelWidth - margin - 14) / columns.length, writeValues ? 76 : 130);
       const top = LEGEND_HEIGHT, bottom = top + perPanel * cellY;
+      // Names are slanted rather than left out, where there is room for each.
+      const slant = isNaN(columns[0]) && cellX >= 12 && widest(columns) + 4 > cellX ? 0.8 * widest(columns) : 0;
       return {
-        height: bottom + 38,
+        height: bottom + 38 + slant,
         draw() {
           drawLegend(context, legend, 0, title);
           for (let panel = 0; panel < panels; panel++) {
@@ -33,11 +35,16 @@ function draw(component) {
               context.fillText(shortened(rows[first + row]), left - 6, top + (row + 0.5) * cellY);
             context.textAlign = "center";
             const every = Math.ceil((widest(columns) + (writeValues ? 2 : 16)) / cellX);
-            for (let column = 0; column < columns.length; column += every)
-              context.fillText(shortened(columns[column]), left + (column + 0.5) * cellX, bottom + 11);
-            context.fillText(columnTitle, left + (columns.length * cellX) / 2, bottom + 29);
+            for (let column = 0; column < columns.length; column += slant ? 1 : every) {
+              context.save();
+              context.translate(left + (column + 0.5) * cellX, bottom + (slant ? 7 : 11));
+              if (slant) Object.assign(context, { textAlign: "right" }).rotate(-0.9);
+              context.fillText(shortened(columns[column]), 0, 0);
+              context.restore();
+            }
+            context.fillText(columnTitle, left + (columns.length * cellX) / 2, bottom + 29 + slant);
           }
-          if (writeValues && cellY >= 14 && cellX >= 22)
+          if (writeValues && cellY >= 14 && cellX >= 17)
             values.forEach((value, at) => {
               if (!pixels[4 * at + 3]) return;
               context.fillStyle = pixels[4 * at + 1] > 140 ? "#000" : "#fff";

@@ -48,11 +48,12 @@ function draw(component) {
           context.fillText(kind, keyAt + 20, 10);
         }
         const taken = [];
-        context.fillStyle = context.ink;
+        Object.assign(context, { fillStyle: context.ink, strokeStyle: context.paper, lineWidth: 3, lineJoin: "round" });
         for (const at of [...marked.filter(inside).slice(0, MOST_LABELS), ...(visible.length <= 4 * MOST_LABELS ? visible : [])]) {
           const left = x(at) + 9, right = left + context.measureText(labels[at]).width;
           if (taken.some(([l, r, top]) => left < r && right > l && Math.abs(top - y(at)) < 12)) continue;
           taken.push([left, right, y(at)]);
+          context.strokeText(labels[at], left, y(at));
           context.fillText(labels[at], left, y(at));
         }
         drawLegend(context, legend, 0, colouredBy);
