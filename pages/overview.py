@@ -5,7 +5,7 @@ import streamlit as st
 from tensorlib.ui import corrections, runs
 from tensorlib.ui.markdown import code, explaining
 from tensorlib.ui.view import current_view, nothing_here, toolbar
-from tensorlib.ui.views import findings, overview
+from tensorlib.ui.views import depth, findings, overview
 
 view = current_view()
 with toolbar():
@@ -27,5 +27,7 @@ with curves:
     overview.curves(view)
 with (waiting or top).container(), explaining():
     findings.cards(view)
-with layer_map:
+with layer_map, explaining():
+    if subjects := depth.subjects(view):
+        depth.section(view, subjects, "activations", with_lines=False)
     overview.layer_map(view)

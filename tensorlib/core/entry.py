@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
 from tensorlib.core.data import Data, Saved
 from tensorlib.core.errors import DamagedError, NeedsLayoutError, NoNumbersError, NoTensorsError
 from tensorlib.core.meaning import AxisKind, Layout, Role, Subrole
+
+_NO_FACTS: Mapping[str, Any] = {}  # A million entries share it.
 
 
 @dataclass(slots=True)
@@ -37,6 +41,9 @@ class Entry:
     is_incidental: bool = False
     is_in_saved_order: bool = False  # Whether its file lists tensors as the program did, rather than sorted.
     optimizer_group: int | None = None
+    facts: Mapping[str, Any] = field(
+        default_factory=lambda: _NO_FACTS
+    )  # What a recorder measured that the values don't show.
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from tensorlib.analysis.predictions.forms import Asked
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.run import Run
-from tensorlib.core.selection import Selection
+from tensorlib.core.selection import Selection, Thresholds
 from tensorlib.core.tensor import Frame, Tensor
 from tensorlib.export.outputs import Output, namer, of_bytes
 from tensorlib.figures import of_channels, of_predictions, of_tiles, of_values
@@ -35,7 +35,9 @@ def channel_histograms(run: Run, tensors: Sequence[Tensor], axis: int, bins: int
     @lru_cache(maxsize=4)
     def group(tensor: Tensor, first: int) -> list[Histogram]:
         count = tensor.shape[summaries.checked_axis(tensor.data, axis)]
-        return of_channels.histograms(tensor, axis, range(first, min(first + _CHANNELS_AT_ONCE, count)), Binning(bins))
+        return of_channels.histograms(
+            tensor, axis, range(first, min(first + _CHANNELS_AT_ONCE, count)), Binning(bins), Thresholds()
+        )
 
     def picture(tensor: Tensor, channel: int) -> bytes:
         within = channel % _CHANNELS_AT_ONCE
@@ -52,7 +54,9 @@ def channel_histograms(run: Run, tensors: Sequence[Tensor], axis: int, bins: int
 def grids(selection: Selection, tensors: Sequence[Tensor], sample: int) -> Iterator[Output]:
     def picture(tensor: Tensor, channels: range) -> bytes:
         scale, cells = of_tiles.scale_of([tensor]), 8 * tiles.MOST_CELLS
-        return pictures.png_of(of_tiles.grid(tensor, Slice(sample), channels, scale, selection.thresholds, cells))
+        return pictures.png_of(
+            of_tiles.grid(selection.run, tensor, Slice(sample), channels, scale, selection.thresholds, cells)
+        )
 
     path = namer(selection.run)
     for tensor in tensors:

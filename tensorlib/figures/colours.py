@@ -110,6 +110,11 @@ def class_colour(label: int, own: tuple[str, ...] = ()) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, saturation, value))
 
 
+def series_colours(count: int) -> list[str]:
+    further = (f"rgb{class_colour(at)}" for at in range(len(SERIES) + 1, count + 2))
+    return [BLUE, *SERIES[1:-1], *further][:count]
+
+
 def parse_palette(text: str) -> tuple[str, ...]:
     colours = tuple(text.replace(",", " ").split())
     try:

@@ -22,7 +22,7 @@ from tensorlib.figures.colours import Scale
 from tensorlib.reduce.distribution import Bars, Range
 from tensorlib.reduce.tiles import Tiles
 
-_MOST_RINGS = 16
+_MOST_RINGS, _MOST_PEAKS, _FAR_PAST = 16, 8, 5
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,16 @@ class Binned:
     summary: Summary
     bars: Bars
     channel: int | None = None
+    is_dead: bool = False
+
+    @property
+    def ceiling(self) -> int | None:
+        """Where to cut off the bar of the zeros, if it would flatten all the others."""
+        counts, edges = self.bars.counts, self.bars.edges
+        if np.count_nonzero(counts) < 3 or not edges[counts.argmax()] <= 0 <= edges[counts.argmax() + 1]:
+            return None
+        second, first = np.sort(counts)[-2:].tolist()
+        return math.ceil(1.3 * second) if first > 3 * second and 2 * self.summary.zeros > first else None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -128,12 +138,15 @@ class Line:
     name: str
     xs: Sequence[Any]
     ys: Sequence[float | None]
+    tensors: Sequence[str] = ()  # What each point stands for, where it can be picked.
+    ringed: Sequence[int] = ()  # The places of the points to mark.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Lines(Figure):
     lines: tuple[Line, ...]
     x_title: str = "step"
+    x_texts: Sequence[str] = ()  # What x = 0, 1 and so on stand for, if not for themselves.
     y_title: str = "value"
     log: bool = False
     marks: Mapping[int, str] = field(default_factory=dict)  # Something to point out at an x.
@@ -144,8 +157,9 @@ class Lines(Figure):
     def rows(self) -> Iterator[Row]:
         y_header = self.y_title if self.exact else f"estimated {self.y_title}"
         for line in self.lines:
-            for x, y in zip(line.xs, line.ys, strict=True):
-                row = {"line": line.name, self.x_title: x, y_header: y}
+            for at, (x, y) in enumerate(zip(line.xs, line.ys, strict=True)):
+                row = {"line": line.name, self.x_title: self.x_texts[x] if self.x_texts else x, y_header: y}
+                row |= {"tensor": line.tensors[at]} if line.tensors else {}
                 yield row | {"remark": self.marks.get(x)} if self.marks else row
 
 
@@ -209,10 +223,16 @@ class HeatMap(Figure):
     across: Ticks
     flagged: tuple[int, ...] = ()  # The rows to point at.
     write_values: bool = False
+    ringed: tuple[tuple[int, int], ...] = ()  # The cells to mark.
+    tensors: Array | None = None  # The name of the tensor that each cell stands for.
+    is_square: bool = False  # Whether its cells should be.
 
     def rows(self) -> Iterator[Row]:
         for row, column in np.argwhere(~self.absent).tolist():
-            yield {**self.down.cells(row), **self.across.cells(column), self.measure: self.values[row, column].item()}
+            cells = {**self.down.cells(row), **self.across.cells(column), self.measure: self.values[row, column].item()}
+            if self.tensors is not None:
+                cells |= {"tensor": self.tensors[row, column], "stands out": (row, column) in self.ringed}
+            yield cells
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -222,6 +242,21 @@ class TileGrid(Figure):
     dead: tuple[int, ...] = ()
     place: Mapping[str, object] = field(default_factory=dict)  # Which sample and slice of the tensor this is.
     statistics: str = ""
+    axis_titles: tuple[str, str] = ("", "")  # Of a tile's rows and its columns.
+    row_texts: Sequence[str] = ()  # Such as tokens.
+    head_size: int = 0  # Where the columns are those of several heads.
+    rows_rise: bool = False  # Whether the first row is drawn at the bottom.
+
+    @property
+    def peaks(self) -> list[tuple[int, int, int, float]]:
+        """The tile, row, column and value of the few cells that lie far past the scale's last colour."""
+        values = self.tiles.values
+        if self.scale is None or values.ndim != 3:
+            return []
+        sizes = np.nan_to_num(np.abs(values), nan=0, posinf=0)
+        places = np.argwhere(sizes > _FAR_PAST * max(-self.scale.low, self.scale.high))
+        largest = places[np.argsort(-sizes[tuple(places.T)], kind="stable")[:_MOST_PEAKS]].tolist()
+        return [(tile, row, column, float(values[tile, row, column])) for tile, row, column in largest]
 
     @property
     def lone_faults(self) -> list[list[int]]:
@@ -240,6 +275,8 @@ class TileGrid(Figure):
             if tiles.channels:
                 cells["channel"] = tiles.channels[tile]
             cells |= {row_header: row * tiles.pool[0], column_header: column * tiles.pool[1]}
+            if self.row_texts:
+                cells["token"] = self.row_texts[row]
             if colour:
                 cells["colour"] = colour[0]
             yield cells | {value_header: float(value)}
@@ -310,6 +347,43 @@ class Scatter(Figure):
         ):
             place = dict(zip(self.axis_titles, point, strict=True))
             yield {"row": row, "label": label, **place, f"coloured by {self.coloured_by}": value}
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    loss: float | None = None  # None for one that isn't scored.
+    guesses: Sequence[tuple[str, float]] = ()  # What the model expected in its place, with the chances.
+
+
+@dataclass(frozen=True, eq=False)
+class Passage:
+    sample: int
+    step: int | None
+    heading: str
+    tokens: Sequence[Token]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Passages(Figure):
+    """Texts, coloured by each token's loss."""
+
+    passages: tuple[Passage, ...]
+    most_loss: float  # The one that gets the deepest colour.
+
+    def rows(self) -> Iterator[Row]:
+        for passage in self.passages:
+            for at, token in enumerate(passage.tokens):
+                row: Row = {
+                    "step": passage.step,
+                    "sample": passage.sample,
+                    "place": at,
+                    "token": token.text,
+                    "loss": token.loss,
+                }
+                for rank, (text, chance) in enumerate(token.guesses, 1):
+                    row |= {f"guess {rank}": text, f"probability {rank}": chance}
+                yield row
 
 
 @dataclass(frozen=True)

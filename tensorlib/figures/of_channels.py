@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensorlib.analysis.weights import layers
 from tensorlib.core.data import Progress, no_progress
 from tensorlib.core.run import evenly
-from tensorlib.core.summary import Summary
+from tensorlib.core.selection import Thresholds
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import listing, plural
 from tensorlib.figures import of_values
@@ -25,8 +26,9 @@ from tensorlib.figures.kinds import (
     thinning_remark,
 )
 from tensorlib.reduce import reductions, series, tiles
-from tensorlib.reduce.distribution import Bars, Distribution, Range
+from tensorlib.reduce.distribution import Distribution, Range
 from tensorlib.reduce.series import Binning
+from tensorlib.semantics.axes import axes_of
 
 PER_GALLERY, PER_MAP = 24, 2048
 _GALLERY_BINS, _MAP_BINS = 256, 56
@@ -51,26 +53,20 @@ def leading_first(order: Sequence[int], leading: Sequence[int], per_page: int) -
     return [*wanted, *(channel for channel in order if channel not in wanted)]
 
 
-def histogram(tensor: Tensor, axis: int, channel: int, binning: Binning, span: Range | None = None) -> Histogram:
-    ((summary, bars),) = series.of_channels(tensor, axis, [channel], binning, span)
-    return of_values.single(tensor, _binned(tensor, channel, summary, bars), binning)
-
-
-def histograms(tensor: Tensor, axis: int, channels: Sequence[int], binning: Binning) -> list[Histogram]:
+def histograms(
+    tensor: Tensor, axis: int, channels: Sequence[int], binning: Binning, limits: Thresholds, span: Range | None = None
+) -> list[Histogram]:
     """A figure for each channel, from one reading of them all."""
-    found = series.of_channels(tensor, axis, channels, binning)
+    found = series.of_channels(tensor, axis, channels, binning, span)
+    dead = set(layers.dead_in(tensor, limits)) if axis % len(tensor.shape) == axes_of(tensor).named_channel else set()
     return [
-        of_values.single(tensor, _binned(tensor, channel, *both), binning)
-        for channel, both in zip(channels, found, strict=True)
+        of_values.single(tensor, Binned(tensor.name, f"channel {at}", tensor.step, *both, at, at in dead), binning)
+        for at, both in zip(channels, found, strict=True)
     ]
 
 
-def _binned(tensor: Tensor, channel: int, summary: Summary, bars: Bars) -> Binned:
-    return Binned(tensor.name, f"channel {channel}", tensor.step, summary, bars, channel)
-
-
-def gallery(tensor: Tensor, axis: int, channels: Sequence[int], binning: Binning) -> Histogram:
-    each = histograms(tensor, axis, channels, replace(binning, bins=_GALLERY_BINS))
+def gallery(tensor: Tensor, axis: int, channels: Sequence[int], binning: Binning, limits: Thresholds) -> Histogram:
+    each = histograms(tensor, axis, channels, replace(binning, bins=_GALLERY_BINS), limits)
     return Histogram(
         title=Title.of(tensor, f"histograms along axis {axis}"),
         parts=tuple(one.parts[0] for one in each),

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorlib.analysis.weights import measures
+from tensorlib.core.run import Run
 from tensorlib.core.selection import Selection, Thresholds
 from tensorlib.core.tensor import Tensor
 from tensorlib.figures import of_channels, of_layers, of_tiles, of_values
@@ -49,18 +50,18 @@ def proving(selection: Selection, finding: Finding) -> Figure | None:
         case "channels":
             axis, each = channel_axis(tensor), of_channels.PER_GALLERY
             order = of_channels.leading_first(range(tensor.shape[axis]), proof.leading, each)
-            return of_channels.gallery(tensor, axis, order[:each], binning)
+            return of_channels.gallery(tensor, axis, order[:each], binning, selection.thresholds)
         case "grid":
-            return _grid(tensor, proof, selection.thresholds)
+            return _grid(selection.run, tensor, proof, selection.thresholds)
         case "updates":
             return of_layers.updates(where.history(tensor.name))
         case "singular-values":
             return of_layers.singular_values(tensor, measures.spectrum(tensor, channel_axis(tensor)))
 
 
-def _grid(tensor: Tensor, proof: Proof, limits: Thresholds) -> TileGrid:
+def _grid(run: Run, tensor: Tensor, proof: Proof, limits: Thresholds) -> TileGrid:
     part, holding = of_tiles.holding(tensor, proof.index)
     arrangement = tiles.arrangement_of(tensor)
     each = tiles.tiles_per_page(tensor.shape, arrangement)
     order = of_channels.leading_first(range(of_tiles.tile_count(tensor, arrangement)), proof.leading or holding, each)
-    return of_tiles.grid(tensor, part, order[:each], of_tiles.scale_of([tensor]), limits)
+    return of_tiles.grid(run, tensor, part, order[:each], of_tiles.scale_of([tensor]), limits)

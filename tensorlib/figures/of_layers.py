@@ -15,9 +15,9 @@ from tensorlib.analysis.weights.trends import StepMap
 from tensorlib.core.data import Progress, no_progress
 from tensorlib.core.entry import Skipped
 from tensorlib.core.meaning import Role
-from tensorlib.core.selection import Thresholds
+from tensorlib.core.selection import Selection, Thresholds
 from tensorlib.core.summary import Summary
-from tensorlib.core.tensor import Tensor, dequantising_remark
+from tensorlib.core.tensor import Tensor, dequantising_remark, matching
 from tensorlib.core.text import listing, non_finite_line, shape_text
 from tensorlib.figures import of_values
 from tensorlib.figures.colours import Scale
@@ -36,11 +36,19 @@ from tensorlib.figures.kinds import (
 )
 from tensorlib.reduce import reductions
 from tensorlib.reduce.series import Binning, Sketched
+from tensorlib.semantics import stacks
 from tensorlib.semantics.axes import channel_axis
 
-MOST_MAP_ROWS = 512
+MOST_MAP_ROWS, _MOST_READABLE_ROWS = 512, 48
 SPARKLINE = Binning(24)
 
+DEAD_MEANS = (
+    "An output channel is dead if its largest weight is under a thousandth of what the layer's larger channels have "
+    "(their 90th percentile). Change that under Rules on Overview."
+)
+SILENT_MEANS = (
+    "Channels whose activation after this layer is never above zero, on the samples that were saved at this step."
+)
 _TENSOR_COLUMNS = (
     Column("name"),
     Column("problem", "error", "not finite"),
@@ -59,7 +67,8 @@ _LAYER_COLUMNS = (
     Column("shape"),
     Column("parameters", "count"),
     Column("problem", "error", "not finite"),
-    Column("dead", "warning", "dead channels"),
+    Column("dead", "count", "dead channels", DEAD_MEANS),
+    Column("silent", "count", "never fire", SILENT_MEANS),
     *(Column(key, "number") for key in ("weight min", "weight max", "bias min", "bias max", "norm")),
     Column("zeros", "percent"),
     Column("axes", help="From the source, or guessed. Choose a row to change them."),
@@ -112,9 +121,19 @@ def _percent_of_zeros(summary: Summary) -> float | None:
     return 100 * summary.zeros / summary.count if summary.counted and summary.count else None
 
 
+def kinds_in(found: StepMap) -> dict[str, list[int]]:
+    """The rows of each kind of layer, if there are too many to read all at once."""
+    places, kinds = stacks.places_of(found.layers), dict[str, list[int]]()
+    for row, layer in enumerate(found.layers):
+        kinds.setdefault(places[layer].kind if layer in places else "outside the blocks", []).append(row)
+    return kinds if places and len(found.names) > _MOST_READABLE_ROWS else {}
+
+
 def step_map(found: StepMap, role: Role, measure: str, rows: range, labels: Mapping[str, str]) -> HeatMap:
     names = found.names[rows.start : rows.stop]
     texts = [labels.get(name, name).removeprefix(f"{role.value}s/") for name in names]
+    prefix = stacks.shared_prefix(texts)
+    texts = [text.removeprefix(prefix) for text in texts]
     return HeatMap(
         title=Title.over(f"{role.value} tensors", measure, found.steps),
         values=found.values[rows.start : rows.stop],
@@ -124,24 +143,68 @@ def step_map(found: StepMap, role: Role, measure: str, rows: range, labels: Mapp
         down=Ticks("tensor", names, texts),
         across=Ticks.of("step", found.steps),
         remarks=remarks_of(
-            thinning_remark(len(found.steps), found.of_steps), paging_remark(len(names), len(found.names), "tensors")
+            _prefix_remark(prefix),
+            thinning_remark(len(found.steps), found.of_steps),
+            paging_remark(len(names), len(found.names), "tensors"),
         ),
     )
 
 
-def layer_table(results: Sequence[LayerHealth | Skipped], total: int, step: int | None) -> Table:
-    """A row's "weight" names its tensor. The rows of parent modules have none."""
+def health_of(selection: Selection, progress: Progress = no_progress) -> list[LayerHealth | Skipped]:
+    weights = layers.weights_among(matching(selection.latest(), selection.match))
+    return layers.layer_health(weights, selection.thresholds, progress)
+
+
+def _prefix_remark(prefix: str) -> str | None:
+    return f"Names are shown without {prefix.rstrip('./')} at their start." if prefix else None
+
+
+def layer_table(results: Sequence[LayerHealth | Skipped], page: range, step: int | None) -> Table:
+    """It shows one page, and its rows are those of the whole model. A row's "weight" names its tensor."""
     found = [result for result in results if isinstance(result, LayerHealth)]
+    prefix = stacks.shared_prefix([layer.name for layer in found])
     cells = [
-        {"layer": "\u2003" * depth + name, "parameters": parameters, **(_layer_cells(layer) if layer else {})}
-        for depth, name, parameters, layer in layers.module_tree(found)
+        {"layer": layer.name.removeprefix(prefix), "parameters": layer.parameters, **_layer_cells(layer)}
+        for layer in found[page.start : page.stop]
     ]
     return Table(
         title=Title.over("weights", "layers", [step]),
         columns=_LAYER_COLUMNS,
         cells=cells,
         records=[_layer_record(layer) for layer in found],
-        remarks=remarks_of(paging_remark(len(results), total, "layers"), *unread_remarks(results)),
+        remarks=remarks_of(
+            _prefix_remark(prefix),
+            "The CSV has every layer." if len(cells) < len(found) else None,
+            *unread_remarks(results),
+        ),
+    )
+
+
+def ailing_layers(found: Sequence[LayerHealth], step: int | None) -> Table:
+    """Those with NaN, then by their share of dead channels, and then of channels that never fire."""
+
+    def ailment(layer: LayerHealth) -> tuple[float, ...]:
+        return not layer.is_broken, -len(layer.dead or ()) / layer.channels, -len(layer.silent or ()) / layer.channels
+
+    cells = [
+        {
+            "layer": layer.name,
+            "channels": layer.channels,
+            "which": listing(layer.dead or layer.silent or [], 8),
+            **_layer_cells(layer),
+        }
+        for layer in sorted((layer for layer in found if layer.dead or layer.silent or layer.is_broken), key=ailment)
+    ]
+    keys = ("layer", "type", "problem", "dead", "silent")
+    columns = (
+        *(column for column in _LAYER_COLUMNS if column.key in keys),
+        Column("channels", "count", "of"),
+        Column("which"),
+    )
+    by_weight = {layer.weight_name: layer for layer in found}
+    records = [_layer_record(by_weight[row["weight"]]) for row in cells]
+    return Table(
+        title=Title.over("weights", "layers with dead channels", [step]), columns=columns, cells=cells, records=records
     )
 
 
@@ -152,7 +215,8 @@ def _layer_cells(layer: LayerHealth) -> Row:
         "type": "depthwise" if layer.depthwise else layer.module,
         "shape": shape_text(layer.shape),
         "problem": [non_finite_line(own) for own in (weight, bias) if own and own.non_finite] or None,
-        "dead": [listing(layer.dead)] if layer.dead else None,
+        "dead": len(layer.dead or ()) or None,
+        "silent": len(layer.silent or ()) or None,
         "weight min": weight.min,
         "weight max": weight.max,
         "bias min": bias.min if bias else None,
@@ -164,7 +228,9 @@ def _layer_cells(layer: LayerHealth) -> Row:
 
 
 def _layer_record(layer: LayerHealth) -> Row:
-    cells = {key: value for key, value in _layer_cells(layer).items() if key not in ("problem", "dead", "zeros")}
+    cells = {
+        key: value for key, value in _layer_cells(layer).items() if key not in ("problem", "dead", "silent", "zeros")
+    }
     return {
         "layer": layer.name,
         "kind": layer.kind,
@@ -174,6 +240,7 @@ def _layer_record(layer: LayerHealth) -> Row:
         "percent of zeros": _percent_of_zeros(layer.weight),
         "values not finite": layer.weight.non_finite + (layer.bias.non_finite if layer.bias else 0),
         "dead channels": " ".join(map(str, layer.dead or ())),
+        "channels that never fire": None if layer.silent is None else " ".join(map(str, layer.silent)),
     }
 
 

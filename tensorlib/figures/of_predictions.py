@@ -13,7 +13,7 @@ from tensorlib.analysis.predictions.metrics import Scores
 from tensorlib.analysis.tabulation import Row
 from tensorlib.core.data import Array, Progress, no_progress
 from tensorlib.core.errors import TensorlibError
-from tensorlib.core.meaning import Role, Subrole
+from tensorlib.core.meaning import AxisKind, Role, Subrole
 from tensorlib.core.run import Run, evenly
 from tensorlib.core.selection import Selection
 from tensorlib.core.tensor import Tensor
@@ -37,10 +37,11 @@ from tensorlib.figures.kinds import (
 )
 from tensorlib.figures.panels import METRIC_TITLES, Look, ScoredBatch
 from tensorlib.reduce import reductions
-from tensorlib.semantics.ends import Triplet, are_of_one_batch, ends_among, triplets_among
+from tensorlib.semantics.axes import axes_of
+from tensorlib.semantics.ends import End, Triplet, are_of_one_batch, ends_among, triplets_among
 
 _MOST_CONFUSED, _MOST_RANKED, _MOST_IN_LEGEND, _MOST_PAIRS, _MOST_POINTS = 20, 20, 200, 200, 3000
-_STRIP_STEPS = 12
+_STRIP_STEPS, _MOST_INPUTS = 12, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +83,7 @@ def scored(run: Run, triplet: Triplet, at: Tensor, asked: Asked, progress: Progr
         answers.count,
         answers.asked,
         scoring.described(answers),
-        answers.class_names,
+        () if answers.task == "tokens" else answers.class_names,
         space[0] if answers.task == "segmentation" and len(space) == 3 else 0,
         metrics.score(answers, progress) if answers.target else None,
     )
@@ -287,11 +288,33 @@ def ends_of(run: Run, tensor: Tensor, tensors: Sequence[Tensor], sample: int) ->
     for triplet in triplets_among(ends):
         with suppress(TensorlibError):
             found = ScoredBatch(run, triplet, ends[triplet.prediction].first, Asked(), look)
-            if sample < found.size:
+            if sample < found.size and found.answers.task != "tokens":
                 return found.card(sample)
     for end in (end for end in ends.values() if end.has_role(Role.INPUT) and len(end.shape) > 2):
         if (picture := panels.input_picture(end, end.sample_count, sample, look.normalisation)) is not None:
             return Card(sample, end.first.step, {"input": pixels.fitted(picture, look.most_side)})
+    return None
+
+
+def inputs_of(tensor: Tensor, inputs: Sequence[Tensor], look: Look) -> Cards | None:
+    """The pictures that the mean of a layer's output is over."""
+    count = tensor.shape[axes_of(tensor).find(AxisKind.BATCH) or 0]
+    for end in (
+        End(one.name, (one,))
+        for one in inputs
+        if one.is_matrix and len(one.shape) > 2 and are_of_one_batch(one, tensor)
+    ):
+        samples = range(min(count, _MOST_INPUTS))
+        found = [panels.input_picture(end, end.sample_count, sample, look.normalisation) for sample in samples]
+        cards = [
+            Card(at, end.first.step, {"input": pixels.fitted(one, 112)})
+            for at, one in enumerate(found)
+            if one is not None
+        ]
+        if cards:
+            remarks = remarks_of("The inputs of the mean.", paging_remark(len(cards), count, "samples"))
+            headings = tuple(str(card.sample) for card in cards)
+            return Cards(title=Title.of(end.first, "samples"), cards=tuple(cards), headings=headings, remarks=remarks)
     return None
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from tensorlib.analysis import massive, sequences
 from tensorlib.analysis.weights import layers
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.meaning import AxisKind
+from tensorlib.core.run import Run
 from tensorlib.core.selection import Thresholds
 from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor
@@ -13,11 +15,12 @@ from tensorlib.core.text import listing, non_finite_line, plural, shape_text, st
 from tensorlib.figures import pixels
 from tensorlib.figures.colours import Scale
 from tensorlib.figures.kinds import Card, Cards, TileGrid, Title, paging_remark, remarks_of
-from tensorlib.reduce import reductions, tiles
-from tensorlib.reduce.distribution import Distribution
-from tensorlib.reduce.passes import first_non_finite
+from tensorlib.reduce import reductions, summaries, tiles
+from tensorlib.reduce.distribution import Distribution, Range
+from tensorlib.reduce.passes import first_non_finite, take
 from tensorlib.reduce.tiles import Arrangement, Tiles
-from tensorlib.semantics.axes import axes_of
+from tensorlib.semantics.axes import axes_of, head_size, is_a_spectrogram
+from tensorlib.sources.io.arrays import Held
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,16 @@ class Slice:
 
 def scale_of(tensors: Sequence[Tensor]) -> Scale:
     """One scale for the bulk of some tensors. A spike takes the last colour rather than all of the range."""
-    spans = [found.bulk() for tensor in tensors if (found := Distribution(reductions.summary(tensor))).total]
+    spans = [_bulk(tensor, found) for tensor in tensors if (found := Distribution(reductions.summary(tensor))).total]
     return Scale.fitting(min(low for low, _ in spans), max(high for _, high in spans)) if spans else Scale(0, 1)
+
+
+def _bulk(tensor: Tensor, found: Distribution) -> Range:
+    """A few tokens and channels of a hidden state are far larger than the rest, and can be a hundredth of it."""
+    if not massive.is_a_hidden_state(tensor):
+        return found.bulk()
+    (low, high), (least, most) = found.quantiles([0.02, 0.98]).tolist(), found.bulk()
+    return (max(least, 1.5 * low - high / 2), min(most, 1.5 * high - low / 2)) if low < high else (least, most)
 
 
 def holding(tensor: Tensor, index: Sequence[int]) -> tuple[Slice, tuple[int, ...]]:
@@ -50,6 +61,7 @@ def tile_count(tensor: Tensor, arrangement: Arrangement) -> int:
 
 
 def grid(
+    run: Run,
     tensor: Tensor,
     part: Slice,
     channels: Sequence[int],
@@ -67,6 +79,14 @@ def grid(
     place |= {f"axis {axis} at": part.at.get(axis, 0) for axis in arrangement.others(len(axes.kinds))}
     page = tiles.cut(tensor.data, arrangement, part.sample, part.at, channels, most_cells)
     dead, summary = layers.dead_in(tensor, limits), reductions.statistics(tensor)
+    shown, largest = statistics_of(tensor, part), massive.largest_in(tensor, limits)
+    titles = [axes.kinds[axis].value if axis is not None else "" for axis in (arrangement.rows, arrangement.columns)]
+    tokens = None
+    if arrangement.rows is not None and titles[0] == AxisKind.TOKEN and page.pool[0] == 1 and part.sample is not None:
+        tokens = sequences.tokens_of(
+            run, tensor, part.sample, tensor.shape[arrangement.rows], sequences.is_of_a_decoder(tensor)
+        )
+    is_sound = is_a_spectrogram(tensor)
     what = f"channel {channels[0]}" if len(channels) == 1 < tile_count(tensor, arrangement) else "grid"
     return TileGrid(
         title=Title.of(tensor, ", ".join([what, *(f"{key} {value}" for key, value in place.items())])),
@@ -74,15 +94,30 @@ def grid(
         scale=scale,
         dead=tuple(dead) if arrangement.channel == axes.named_channel else (),
         place={"step": tensor.step, **place},
-        statistics=" · ".join(filter(None, [statistics_line(summary), non_finite_line(summary)])),
+        statistics=" · ".join(filter(None, [statistics_line(shown), non_finite_line(shown)])),
+        axis_titles=("frequency", "time") if is_sound else (titles[0], titles[1]),
+        row_texts=list(map(sequences.visible, tokens or ())),
+        head_size=head_size(tensor) if titles == [AxisKind.TOKEN, AxisKind.CHANNEL] else 0,
+        rows_rise=is_sound,
         exact=not page.pooled,
         remarks=remarks_of(
             f"Dead channels: {listing(dead, 16)}." if dead else None,
             _first_fault_remark(tensor, summary),
+            f"A massive activation in sample {largest.sample}: {massive.described(run, tensor, largest)}."
+            if largest
+            else None,
             pooling_remark(page),
             paging_remark(len(channels), tile_count(tensor, arrangement), "channels"),
         ),
     )
+
+
+def statistics_of(tensor: Tensor, part: Slice) -> Summary:
+    """Of the sample that is shown, or else of the whole tensor."""
+    batch = tiles.arrangement_of(tensor, part.as_colour).batch
+    if batch is None or part.sample is None or tensor.shape[batch] < 2 or tensor.role.is_parameter_shaped:
+        return reductions.statistics(tensor)
+    return summaries.of_data(Held(take(tensor.data, batch, [part.sample])), 0)
 
 
 def _first_fault_remark(tensor: Tensor, summary: Summary) -> str | None:

@@ -54,6 +54,7 @@ def single(tensor: Tensor, part: Binned, binning: Binning) -> Histogram:
         exact=tensor.has_values,
         remarks=remarks_of(
             _why_no_bars(tensor, part.summary),
+            "This channel is dead." if part.is_dead else None,
             f"{plural(outside, 'value')} outside this range." if outside else None,
             _NO_ZEROS if binning.magnitudes else None,
             None if tensor.has_values or not part.summary.counts.any() else "Estimated from the saved buckets.",

@@ -24,6 +24,7 @@ from tensorlib.figures.kinds import Card
 from tensorlib.figures.pixels import Normalisation
 from tensorlib.reduce.passes import as_float
 from tensorlib.semantics.arrangements import as_pictures
+from tensorlib.semantics.axes import is_a_spectrogram
 from tensorlib.semantics.ends import End, Triplet
 
 TOP_CLASSES = 3
@@ -73,6 +74,7 @@ def input_picture(
         return None
     values = Samples(end, lie).one(sample)
     values = values if depth is None else values[min(depth, len(values) - 1)]
+    values = values[::-1] if is_a_spectrogram(end.first) else values
     return pixels.restored(values if lie.width else values[..., None], how)
 
 

@@ -25,7 +25,7 @@ class _Attended(Exception):
 
 class Attention(NamedTuple):
     weights: torch.Tensor  # Of shape (batch, heads, queries, keys).
-    largest_logit: float
+    largest_logits: torch.Tensor  # Of each head.
     queries: int  # How many there were in all.
 
 
@@ -130,5 +130,5 @@ def _with_heads(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[:, None] if tensor.ndim == 3 else tensor[None, None]
 
 
-def _largest(logits: torch.Tensor) -> float:
-    return float(logits.max()) if logits.numel() else math.nan
+def _largest(logits: torch.Tensor) -> torch.Tensor:
+    return logits.amax((0, 2, 3)).float().cpu() if logits.numel() else torch.full((1,), math.nan)

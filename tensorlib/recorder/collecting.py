@@ -188,4 +188,8 @@ def _shaped_like_a_prediction(target: Array, flowed: Sequence[Item]) -> Array:
     """A loss often gets its targets flattened, with the batch and the tokens on one axis."""
     shapes = [item.values.shape for item in flowed if item.role is Role.PREDICTION and item.values is not None]
     fitting = [shape[:-1] for shape in shapes if len(shape) > 2 and target.shape == (math.prod(shape[:-1]),)]
+    # A causal model's last place has nothing to predict.
+    fitting += [
+        (shape[0], shape[1] - 1) for shape in shapes if len(shape) == 3 and target.shape == (shape[0] * (shape[1] - 1),)
+    ]
     return target.reshape(fitting[0]) if fitting else target

@@ -1,8 +1,9 @@
 """Copies of a model's parameters, buffers and gradients, and their place among its outputs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -62,6 +63,8 @@ def owned_by(models: Models) -> list[Owned]:
 def _owned(model: Model, path: str, module: nn.Module, key: str, tensor: torch.Tensor) -> Owned:
     name, about = model.full_name(f"{path}.{key}".lstrip(".")), described(module)
     role = Role.BIAS if "bias" in key else Role.WEIGHT
+    if scale := _lora_scale(model, path):
+        about["scale"] = scale
     if key in module._buffers:
         role = Role.BUFFER
     if is_shard(tensor):
@@ -72,6 +75,14 @@ def _owned(model: Model, path: str, module: nn.Module, key: str, tensor: torch.T
         return Owned(name, tensor, role, model.full_name(path), about)
     about["note"] = f"This is one worker's shard of a tensor {whole}."
     return Owned(f"shards/{name}", tensor, role, model.full_name(path), about)
+
+
+def _lora_scale(model: Model, path: str) -> float | None:
+    """PEFT keeps it on the layer, by the adapter's name."""
+    layer, is_a_factor, adapter = path.rpartition(".lora_A.")
+    with suppress(AttributeError, LookupError, TypeError):
+        return float(cast(Any, model.root).get_submodule(layer).scaling[adapter]) if is_a_factor else None
+    return None
 
 
 def in_forward_order(

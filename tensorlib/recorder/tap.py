@@ -167,7 +167,11 @@ class Tap:
 
     def _attended(self, attention: Attention) -> None:
         path = self._attending_module()[1]
-        about: dict[str, Any] = {"axes": _ATTENTION_AXES, "largest_logit": as_json(attention.largest_logit)}
+        about: dict[str, Any] = {
+            "axes": _ATTENTION_AXES,
+            "largest_logit": as_json(float(attention.largest_logits.max())),
+        }
+        about["head_logits"] = [as_json(logit) for logit in attention.largest_logits.tolist()]
         if attention.weights.shape[2] < attention.queries:
             about["note"] = f"These are the first {attention.weights.shape[2]:,} of {attention.queries:,} queries."
             self._keeping.writer.note(

@@ -18,6 +18,7 @@ import safetensors.numpy
 from tensorlib.core.data import Array
 from tensorlib.core.text import size_text
 from tensorlib.recording import thinning
+from tensorlib.recording.digests import digested
 from tensorlib.recording.folder import FAULT_KEY, Folder, Save
 from tensorlib.recording.items import Item, bytes_of, fit_all, fit_flows, sharing, summarise
 from tensorlib.recording.journal import Journal, as_json
@@ -141,6 +142,7 @@ class Writer:
         path = recording.step_file(step, mode, self.folder.worker)
         self._forget(path)
         weights_size = sum(item.size for item in items if item.is_state)
+        items = items if self._max_bytes is None else digested(list(items))
         summarise(item for item in items if self._summarised(item.name))
         self._refer_to_unchanged(items)
         needed = {item.about["same_as"]["file"] for item in items if "same_as" in item.about}

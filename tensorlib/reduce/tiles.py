@@ -15,13 +15,14 @@ from tensorlib.core.meaning import AxisKind, Role
 from tensorlib.core.tensor import Tensor
 from tensorlib.reduce.engine import parallel
 from tensorlib.reduce.passes import PIECE, as_float
-from tensorlib.semantics.axes import axes_of
+from tensorlib.semantics.axes import Basis, axes_of, is_a_spectrogram
 from tensorlib.sources.io.arrays import Held
 
 MOST_CELLS = 120_000  # On a page; each costs about ten bytes to send.
 MOST_SIDE = 512
 _MOST_MEAN_VALUES = 2**27
 _WRAP = 64
+_USUAL_BINS = (40, 64, 80, 128, 201, 257, 513, 1025)  # Of frequency.
 ORDERS = {"energy": "root mean square", "variance": "std", "sparsity": "share of zeros"}
 
 
@@ -44,6 +45,10 @@ def arrangement_of(tensor: Tensor, as_colour: bool | None = None) -> Arrangement
     axes, rank = axes_of(tensor), len(tensor.shape)
     if rank <= 1:
         return Arrangement(columns=0 if rank else None)
+    if is_a_spectrogram(tensor) and axes.basis is Basis.GUESS:
+        is_time_first = tensor.shape[-1] in _USUAL_BINS and tensor.shape[-2] not in _USUAL_BINS
+        frequency, time = (rank - 1, rank - 2) if is_time_first else (rank - 2, rank - 1)
+        return Arrangement(0 if rank > 2 else None, None, frequency, time)
     rows = axes.find(AxisKind.HEIGHT, AxisKind.QUERY, AxisKind.TOKEN)
     columns = axes.find(AxisKind.WIDTH, AxisKind.KEY)
     batch, channel, head = axes.find(AxisKind.BATCH, AxisKind.INPUT), axes.named_channel, axes.find(AxisKind.HEAD)

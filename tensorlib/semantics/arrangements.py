@@ -117,6 +117,8 @@ def _agree(task: str, ours: Lie, theirs: Lie, prediction: Traits) -> bool:
         has_widths = not theirs.width or ours.width == theirs.width or (not ours.width and prediction.are_ids)
         has_widths |= theirs.width == 2 and not ours.width
         may_grow = task == "segmentation" and len(ours.space) > 1 and (ours.width or not prediction.are_ids)
+        if task == "tokens" and ours.width and theirs.space == (ours.space[0] - 1,):  # They are shifted already.
+            return True
         return has_widths and (ours.space == theirs.space or bool(may_grow and _is_scaled_down(ours, theirs)))
     return (ours.space, ours.width) == (theirs.space, theirs.width)
 

@@ -1,5 +1,6 @@
 """What each axis of a tensor is. Pages, rules and exports all ask here, so one correction reaches them all."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
@@ -7,7 +8,10 @@ from functools import lru_cache
 from tensorlib.core.meaning import AxisKind, Layout, Role
 from tensorlib.core.tensor import Tensor
 from tensorlib.semantics import flow_axes, kernel_axes
-from tensorlib.semantics.network import Network, network_of
+from tensorlib.semantics.names import words_of
+from tensorlib.semantics.network import Network, layer_name, network_of
+
+_PROJECTION = re.compile(r"[qkv](_proj|_lin)?|query|key|value|c_attn|qkv(_proj)?")
 
 
 class Basis(StrEnum):
@@ -88,3 +92,25 @@ def _all_axes(network: Network) -> dict[str, Axes]:
             found[name] = Axes(kinds, Basis.FILE)
     guessed = flow_axes.guess(network, {name: axes.kinds for name, axes in found.items()})
     return {name: Axes(kinds, Basis.GUESS) for name, kinds in guessed.items()} | found
+
+
+def is_a_spectrogram(tensor: Tensor) -> bool:
+    is_named = re.search(
+        r"\b(mels?|logmel|spec|spectrograms?|melspec|fbanks?|stft|input features)\b", words_of(tensor.label)
+    )
+    return bool(is_named) and not tensor.role.is_parameter_shaped and 2 <= len(tensor.shape) <= 4
+
+
+def head_size(tensor: Tensor) -> int:
+    """Of a layer that makes queries, keys or values for one head after another. Otherwise 0."""
+    network, layer = network_of(tensor), layer_name(tensor)
+    parent, _, leaf = layer.rpartition(".")
+    if not _PROJECTION.fullmatch(leaf):
+        return 0
+    weights = (network.headers.get(f"attention/{name}") for name in (parent, layer))
+    heads = next((one.shape[1] for one in weights if one and len(one.shape) == 4), network.facts.heads)
+    queries = (network.layers.get(f"{parent}.{name}") for name in ("q_proj", "query", "q_lin", "q"))
+    output = next((one.output for one in queries if one and one.output), None)
+    width = network.headers[output].shape[-1] if output else network.facts.width or tensor.shape[-1] // 3
+    size = width // heads if heads and width % heads == 0 else 0
+    return size if size and tensor.shape[-1] % size == 0 else 0

@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorlib.core.data import Shape
-from tensorlib.core.meaning import AxisKind, Role, Subrole
+from tensorlib.core.data import Shape, is_integer
+from tensorlib.core.meaning import KEPT_CHANCES, KEPT_IDS, AxisKind, Role, Subrole
 from tensorlib.core.run import Run
 from tensorlib.core.tensor import Tensor
 from tensorlib.semantics.axes import Axes, Basis, axes_of
 from tensorlib.semantics.names import words_of
 
+_LEAST_VOCABULARY = 50
 _SETS = {"train": "train", "training": "train", "test": "test", **dict.fromkeys(["val", "valid", "validation"], "val")}
 # Such names could be anything, but beside a prediction they are its other ends.
 _LIKELY = {
@@ -58,6 +59,10 @@ class End:
         return None if AxisKind.BATCH in own.kinds else Axes((AxisKind.BATCH, *own.kinds), own.basis)
 
     @property
+    def digest(self) -> tuple[Tensor, Tensor] | None:
+        return digest_of(self.first)
+
+    @property
     def words(self) -> list[str]:
         return re.findall("[0-9]+", self.name) + words_of(self.name).split()
 
@@ -87,11 +92,23 @@ class Triplet:
     rivals: tuple[str, ...] = ()  # Other targets that fit as well.
 
 
+def digest_of(logits: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The ids and the log probabilities that were kept in place of their values."""
+    ids, chances = (
+        None if logits.has_values else logits.beside(f"{logits.name}/{part}") for part in (KEPT_IDS, KEPT_CHANCES)
+    )
+    return (ids, chances) if ids and chances and ids.has_values and chances.has_values else None
+
+
 def ends_among(run: Run, tensors: Sequence[Tensor]) -> dict[str, End]:
     """All that could be one, with the lists of strings that were saved along with them."""
     places = dict.fromkeys((tensor.step, tensor.frame.mode, tensor.frame.worker) for tensor in tensors)
     texts = [text for place in places or [(None, None, None)] for text in run.texts(*place)]
-    readable = [t for t in (*tensors, *texts) if t.has_values and t.data.size and not t.role.is_parameter_shaped]
+    readable = [
+        t
+        for t in (*tensors, *texts)
+        if ((t.has_values and t.data.size) or digest_of(t)) and not t.role.is_parameter_shaped
+    ]
     folders: dict[str, list[Tensor]] = {}
     for tensor in readable:
         folder, _, leaf = tensor.name.rpartition("/")
@@ -175,10 +192,19 @@ def triplet_around(prediction: End, ends: dict[str, End], target_name: str | Non
         return [end for end in fitting if likeness(end) == most]
 
     targets = [ends[target_name]] if target_name in ends else best(Role.TARGET, prediction)
+    if not targets and len(prediction.shape) == 3 and prediction.shape[2] >= _LEAST_VOCABULARY:
+        # A language model that is given no labels still predicts its own input.
+        targets = [end for end in others if is_of_tokens(end) and end.shape == prediction.shape[:2]][-1:]
     partner = targets[0] if targets and _set_of(prediction) is None else prediction
-    inputs = [end for end in best(Role.INPUT, partner) if end not in targets[:1]]
+    inputs = sorted(best(Role.INPUT, partner), key=lambda end: not is_of_tokens(end))
+    inputs = [end for end in inputs if end not in targets[:1] or is_of_tokens(end)]
     rivals = tuple(end.name for end in targets[1:])
     return Triplet(prediction.name, targets[0].name if targets else None, inputs[0].name if inputs else None, rivals)
+
+
+def is_of_tokens(end: End) -> bool:
+    is_ids = end.has_role(Role.INPUT) and is_integer(end.first.dtype) and len(end.shape) == 2
+    return is_ids and not {"mask", "position", "type"} & set(end.words)
 
 
 def _may_be_one_sample(end: End, prediction: End) -> bool:

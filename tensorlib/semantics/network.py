@@ -14,14 +14,15 @@ from tensorlib.core.data import Shape
 from tensorlib.core.entry import Entry
 from tensorlib.core.meaning import AxisKind, Corrections, Layout, ModelFacts, Role
 from tensorlib.core.tensor import Frame, Tensor
+from tensorlib.semantics import stacks
 from tensorlib.semantics.names import layer_of
 
 _VARIANCE = re.compile(r"(running|moving)_var")
+_RECTIFIER = re.compile(r"relu|gelu|silu|swish|mish")
 _NORM_WORDS = ("bn", "norm", "normalization", "batch_normalization", "batchnorm")
 _CONVOLUTION_WORD = re.compile(
     r"((?<![a-z])(de|up|t))?conv(olution|[123]d)?(_?transpose)?(?!.*conv)|(?<![a-z])up(?=_?[0-9]*$)"
 )
-_STACKED = re.compile(r"(.*?(?:^|[./]))([0-9]+)(?:[./](.*))?")
 
 
 class Header(NamedTuple):
@@ -95,6 +96,10 @@ class Network:
         return {name: position for position, name in enumerate(self.layers)}
 
     @cached_property
+    def in_order(self) -> list[Layer]:
+        return list(self.layers.values())
+
+    @cached_property
     def _places(self) -> dict[str, int]:
         return {name: place for place, name in enumerate(self.headers)}
 
@@ -153,13 +158,13 @@ def _built(headers: tuple[Header, ...], facts: ModelFacts) -> Network:
     members: dict[str, list[Header]] = {}
     for header in headers:
         members.setdefault(header.layer, []).append(header)
-    stacked = {name: found for name in members if (found := _STACKED.fullmatch(name))}
-    repeats = Counter((found[1], found[3]) for found in stacked.values())
+    places = stacks.places_of(members)
+    repeats = Counter((place.stack, place.kind) for place in places.values())
     layers = {}
     for name, own in members.items():
-        found = stacked.get(name)
-        if found and found[3] and repeats[found[1], found[3]] > 1:
-            layers[name] = _layer(name, found[3], int(found[2]), own)
+        place = places.get(name)
+        if place and place.kind != stacks.WHOLE_BLOCK and repeats[place.stack, place.kind] > 1:
+            layers[name] = _layer(name, place.kind, place.block[0], own)
         else:
             layers[name] = _layer(name, name, None, own)
     return Network(layers, order_known, {header.name: header for header in headers}, facts)
@@ -188,6 +193,20 @@ def bias_of(weight: Tensor) -> Tensor | None:
 
 def output_of(weight: Tensor) -> Tensor | None:
     return weight.beside(network_of(weight).layer_of(weight.name).output)
+
+
+def firing_after(weight: Tensor) -> Tensor | None:
+    """The output of the ReLU, GELU or the like that a layer's output goes into, perhaps through a norm."""
+    network = network_of(weight)
+    start, order = network.positions[network.headers[weight.name].layer], network.in_order
+    for layer in order[start : start + (4 if network.order_known else 1)]:
+        if layer is not order[start] and any(network.headers[name].shape[1:] for name in layer.weights):
+            return None
+        if layer.output and _RECTIFIER.search(
+            f"{network.headers[layer.output].module} {layer.output.rpartition('.')[2]}".lower()
+        ):
+            return weight.beside(layer.output)
+    return None
 
 
 def variance_after(weight: Tensor, channels: int) -> Tensor | None:

@@ -26,7 +26,7 @@ from tensorlib.sources.io.remote import RemoteTree, without_secrets
 from tensorlib.sources.io.trees import HeldTree, LocalTree, Permit, RawLayout, Tree, on_disk
 from tensorlib.sources.quantised import marking
 
-DEMO_RUNS = ("demo:faulty", "demo:healthy")
+DEMO_RUNS = ("demo:faulty", "demo:healthy", "demo:language")
 RAW_DTYPES, raw_layout = headerless.DTYPES, headerless.layout
 _PHASE = re.compile(r"train(ing)?|val(id(ation)?)?|eval|test")  # Keras logs each into a folder of its own.
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,7 @@ from tensorlib.core.data import Array
 from tensorlib.core.text import non_finite_line, number
 from tensorlib.figures import colours, of_embeddings, pixels
 from tensorlib.figures.colours import Scale
-from tensorlib.figures.kinds import Cards, Figure, HeatMap, Histogram, Scatter, TileGrid
+from tensorlib.figures.kinds import Cards, Figure, HeatMap, Histogram, Passages, Scatter, TileGrid, Token
 from tensorlib.reduce.distribution import Bars
 from tensorlib.ui import params
 
@@ -84,6 +85,11 @@ def tile_grid(key: str, figure: TileGrid, selected: object, on_pick: OnPick, til
         "dead": sorted(set(figure.dead) & set(page.channels)),
         "selected": selected,
         "rings": figure.lone_faults,
+        "peaks": [(*place, number(value, 5)) for *place, value in figure.peaks],
+        "axisTitles": figure.axis_titles,
+        "rowTexts": figure.row_texts,
+        "headSize": figure.head_size,
+        "rowsRise": figure.rows_rise,
         "pool": page.pool,
         "wrapped": page.wrapped,
         "tileSize": tile_size,
@@ -99,13 +105,15 @@ def heat_map(key: str, figure: HeatMap, on_pick: OnPick, height: int) -> None:
         "png": _encoded(colours.png(np.dstack([figure.scale.paint(figure.values), opacity]))),
         "values": _floats(figure.values),
         # Names need no title, and need the room.
-        "rowTitle": "" if figure.down.title == "tensor" else figure.down.title,
+        "rowTitle": "" if figure.down.title in ("tensor", "kind") else figure.down.title,
         "rows": list(figure.down.texts),
         "columnTitle": figure.across.title,
         "columns": list(figure.across.texts),
         "writeValues": figure.write_values,
         "height": height,
         "flagged": figure.flagged,
+        "ringed": figure.ringed,
+        "isSquare": figure.is_square,
         "legend": _legend(figure.scale, figure.values[~figure.absent]),
     }
     _mount("heatmap", key, figure, data, on_pick)
@@ -125,7 +133,9 @@ def gallery(key: str, figure: Histogram, selected: object, on_pick: OnPick, larg
             "ends": ends(part.bars),
             "outside": [part.bars.below, part.bars.above],
             "statistics": [[name, number(getattr(part.summary, name), 3)] for name in tabulation.STATISTICS],
-            "alert": non_finite_line(part.summary),
+            "alert": non_finite_line(part.summary) or ("dead" if part.is_dead else ""),
+            "ceiling": None if figure.log or figure.magnitudes else part.ceiling,
+            "zeros": f"{part.summary.zeros / max(part.summary.count, 1):.0%} zeros",
         }
         for part in figure.parts
     ]
@@ -145,6 +155,23 @@ def cards(key: str, figure: Cards, selected: object, on_pick: OnPick, side: int)
     ]
     data = {"cards": described, "side": side, "selected": selected, "classes": figure.legend}
     _mount("cards", key, figure, data | {"legend": _legend(figure.scale, np.zeros(0))}, on_pick)
+
+
+def passages(key: str, figure: Passages, selected: object, on_pick: OnPick) -> None:
+    def described(token: Token) -> tuple[object, ...]:
+        loss = token.loss
+        share = None if loss is None else min(loss / figure.most_loss, 1) if math.isfinite(loss) else 1
+        guesses = [f"{chance:6.1%}  {text!r}" for text, chance in token.guesses]
+        return (
+            token.text,
+            share,
+            "\n".join([f"{token.text!r}: {'not scored' if loss is None else f'loss {number(loss, 3)}'}", *guesses]),
+        )
+
+    shown = [{"title": one.heading, "tokens": list(map(described, one.tokens))} for one in figure.passages]
+    _mount(
+        "passages", key, figure, {"passages": shown, "most": number(figure.most_loss, 2), "selected": selected}, on_pick
+    )
 
 
 def scatter(key: str, figure: Scatter, on_pick: OnPick) -> None:

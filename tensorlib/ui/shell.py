@@ -101,7 +101,7 @@ def _problems(run: Run) -> int:
     harmless = list(dict.fromkeys(item.reason for item in left_out if not item.is_a_gap))
     counts = [plural(len(run.notes), "note")] if run.notes else []
     counts += [f"{plural(len(harmless), 'item')} without tensors"] if harmless else []
-    if counts:
+    if counts and params.page() == "overview":
         with st.expander(f"About this run: {', '.join(counts)}", icon=":material/info:", type="compact"):
             st.text(_lines([*run.notes, *harmless]))
     return len(unfinished)

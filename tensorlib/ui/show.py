@@ -15,6 +15,7 @@ from tensorlib.figures.kinds import (
     Histogram,
     Lines,
     NamedValues,
+    Passages,
     Scatter,
     Table,
     TileGrid,
@@ -77,6 +78,8 @@ def draw(
             canvases.tile_grid(key, shown, selected, on_pick, size)
         case Cards():
             canvases.cards(key, shown, selected, on_pick, size)
+        case Passages():
+            canvases.passages(key, shown, selected, on_pick)
         case Scatter():
             canvases.scatter(key, shown, on_pick)
         case Table():
@@ -148,7 +151,7 @@ def _chart(
 
     def picked() -> None:
         if selection := st.session_state[widget].selection.get(charts.PICK):
-            on_pick(selection[0]["name"] if isinstance(shown, NamedValues) else next(iter(selection.values())))
+            on_pick(next(iter(selection.values())) if isinstance(shown, Histogram) else selection[0]["name"])
 
     st.vega_lite_chart(spec=spec, width="stretch", key=widget, on_select=picked)
     return charts.all_remarks(shown)
@@ -195,7 +198,9 @@ def _column_config(column: Column, cells: Sequence[Any]) -> Any:
     number_formats = {"count": "localized", "number": "%.4g", "precise": "%.6f", "share": "%.3f", "percent": "%.1f%%"}
     match column.kind:
         case "text":
-            return config.TextColumn(label, help=hint)
+            # Streamlit sizes a column by its first rows, and would cut off a longer text further down.
+            longest = max(len(label or column.key), *(len(str(cell or "")) for cell in cells))
+            return config.TextColumn(label, help=hint, width=min(round(6.7 * longest) + 22, 520))
         case "flag":
             return config.CheckboxColumn(label)
         case "error" | "warning":

@@ -46,6 +46,14 @@ def choose_run(has_uploads: bool) -> tuple[str, list[str]]:
         icon=":material/folder_open:",
         **controls.bound("path", "", partial(_open, [])),
     )
+    if location in DEMO_RUNS[:2]:
+        opened_on = {"run": DEMO_RUNS[2], "view": "Attention"}
+        st.page_link(
+            st.session_state["pages"]["activations"],
+            label="Try a language model",
+            icon=":material/notes:",
+            query_params=opened_on,
+        )
     return location, [option for option in options if option != runs.UPLOAD]
 
 

@@ -80,7 +80,7 @@ def test_the_wheel_starts_the_app_elsewhere_without_torch(page, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "env")
     run(tmp_path / "env/bin/pip", "install", "--no-compile", next(tmp_path.glob("*.whl")))
     assert not list(tmp_path.glob("env/lib/*/site-packages/torch"))
-    assert sum(file.stat().st_size for file in tmp_path.glob("env/lib/*/site-packages/tensorlib/demo/**/*.*")) < 6e6
+    assert sum(file.stat().st_size for file in tmp_path.glob("env/lib/*/site-packages/tensorlib/demo/**/*.*")) < 10e6
 
     save_all(tmp_path, {"mine": np.arange(9)})
     url = f"http://127.0.0.1:{(port := free_port())}"

@@ -35,9 +35,9 @@ VIEWS = [
         "histogram channel_values",
     ),
     ("activations", {"channel": 1}, "grid input prediction enlarged overlaid histogram"),
-    ("activations", {"sample": "mean", "order": "energy", "scale": "Fixed over steps"}, "grid"),
+    ("activations", {"sample": "mean", "order": "energy", "scale": "Fixed over steps"}, "grid inputs"),
     ("activations", {"view": "Whole network", "scale": "Per channel"}, "input layer_0 layer_9 prediction"),
-    ("weight_health", {"view": "Layers"}, "layers ranges output_channels"),
+    ("weight_health", {"view": "Layers"}, "depth_map ailing layers ranges output_channels"),
     ("weight_health", {"view": "Over steps"}, "step_map"),
     ("weight_health", {"view": "Updates"}, "updates"),
     ("weight_health", {"view": "Low precision"}, "low_precision"),
@@ -45,6 +45,9 @@ VIEWS = [
     ("predictions", {}, "metric_accuracy confusion samples strip"),
     ("predictions", {"prediction": "samples/prediction/segmentation"}, "metric_miou overlaps samples strip"),
     ("predictions", {"prediction": "samples/prediction/depth"}, "metric_rmse samples strip"),
+    ("activations", {"run": "demo:language", "view": "Attention"}, "every_head one_head heads heads_over_steps"),
+    ("weight_health", {"run": "demo:language", "view": "Depth", "depth_of": "update ratio"}, "depth_map depth_lines"),
+    ("predictions", {"run": "demo:language"}, "metric_loss samples strip"),
     ("embeddings", {"row": 1}, "embedding neighbours"),
     ("compare", {}, "depth pairs pair_histogram density channel_errors side_2"),
 ]
@@ -67,7 +70,7 @@ def vega_lite():
 
 @pytest.mark.parametrize(("page", "view", "keys"), VIEWS)
 def test_each_figure_can_be_shown_saved_reported_and_downloaded(page, view, keys, vega_lite):
-    app = opened(page, step=400, **view)
+    app = opened(page, step=500 if "run" in view else 400, **view)
 
     assert app.figures.keys() >= set(keys.split())
     downloads = {button.proto.id.rpartition("-")[2] for button in app.get("download_button")}
@@ -86,7 +89,7 @@ def test_each_view_shows_a_figure_or_says_why_not(page, view, keys, smdebug_tria
     app = opened(page)
     runs = [smdebug_trial, FIXTURES / "recording_v1", *(FIXTURES / "tensorflow" / name for name in ("logs", "trained"))]
     for place in [*({"run": run} for run in runs), {"step": 0}, {"step": 1400}, {"mode": "eval"}]:
-        showing(app, ["has no direction"] if place == {"step": 1400} else [], **view, **place)
+        showing(app, ["has no direction"] if place == {"step": 1400} else [], **view | {"run": "demo:faulty"} | place)
         assert app.figures or app.main.info or "No tensors could be paired" in text_of(app), place
 
 

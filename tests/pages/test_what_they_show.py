@@ -303,3 +303,13 @@ def test_two_pages_of_one_figure_join_the_report_and_a_stale_one_says_so(tmp_pat
     selection, added = view.selection, app.session_state["in_report"][view.location]
     page = report.html(selection, checking.examine(selection.run, selection.thresholds), [], list(added.values()))
     assert page.count(b"added under other roles") == 2
+
+
+def test_weight_health_covers_layers_past_its_first_page(tmp_path):
+    weights = {f"layers.{at}.fc.weight": np.ones((4, 4), "f4") for at in range(1200)}
+    weights["layers.1100.fc.weight"][2] = 0
+    np.savez(tmp_path / "model.npz", **weights)
+    app = opened("weight_health", run=tmp_path)
+    assert [metric.value for metric in app.main.metric] == ["1,200", "19,200", "1"]
+    assert [row["layer"] for row in app.figures["ailing"].cells] == ["layers.1100.fc"]
+    assert len(list(app.figures["layers"].rows())) == 1200

@@ -1,6 +1,9 @@
 """The labels of a matrix's rows."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.run import Run
@@ -86,3 +89,20 @@ def search(text: str, labels: Labels) -> list[int]:
         return not is_exact, word != bare, word.casefold() != wanted, not word.casefold().startswith(wanted), len(word)
 
     return sorted(rows, key=distance)
+
+
+_words: WeakKeyDictionary[object, list[str]] = WeakKeyDictionary()
+
+
+def words_of_run(run: Run) -> list[str]:
+    """Its tokens as they stand in a text, by id. There are none without a vocabulary."""
+    if run.files not in _words:
+        names: list[str] = []
+        for path in [path for path in label_files.beside(run) if re.search("vocab|token", path.lower())][:4]:
+            with suppress(TensorlibError):
+                names = names or label_files.of_run(run, path).names
+        words = as_text(names)
+        if not any(word.startswith(" ") and word.strip() for word in words) and sum(map(len, words)) > 2 * len(words):
+            words = [word[2:] if word.startswith("##") else f" {word}" for word in words]  # Whole words have no mark.
+        _words[run.files] = words
+    return _words[run.files]

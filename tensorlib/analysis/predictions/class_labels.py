@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensorlib.analysis.embeddings import vocabulary
 from tensorlib.analysis.predictions.ends_as_arrays import MOST_CLASSES
 from tensorlib.analysis.predictions.forms import NO_CLASS, Answers, answered
 from tensorlib.core.errors import TensorlibError, UndecidedError
@@ -40,6 +41,12 @@ def settle(run: Run, answers: Answers, ours: Traits, theirs: Traits | None) -> A
             f"There is a class {highest:,}, but {excess}. Set the number of classes, or the label to ignore."
         )
     names = _names_beside(run, width) if names is None else names
+    if (
+        answers.task == "tokens"
+        and not names
+        and count / 2 <= len(words := vocabulary.words_of_run(run)) < count + 1000
+    ):
+        names = tuple(words)
     if len(names) == highest and 0 not in classes:  # Both sides count from 1.
         names = ("0", *names)
     elif not names and answers.asked.first_label:

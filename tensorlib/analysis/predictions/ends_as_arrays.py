@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -29,12 +30,19 @@ class Samples:
 
     def __init__(self, end: End, lie: Lie) -> None:
         self.end, self.lie, self.count = end, lie, lie.count
-        self._parts: list[Data] = [
-            Reshaped(tensor.data, (1, *tensor.shape)) if end.has_one_to_a_file else tensor.data
-            for tensor in end.tensors
-        ]
-        counts = [1 if lie.batch is None else part.shape[lie.batch] for part in self._parts]
-        self._starts = [0, *accumulate(counts)]
+
+    @cached_property
+    def _parts(self) -> list[Data]:
+        tensors = self.end.tensors
+        return (
+            [Reshaped(t.data, (1, *t.shape)) for t in tensors]
+            if self.end.has_one_to_a_file
+            else [t.data for t in tensors]
+        )
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(1 if self.lie.batch is None else part.shape[self.lie.batch] for part in self._parts)]
 
     def stretches(self) -> Iterator[range]:
         """Each is of one file, and small."""
@@ -120,6 +128,8 @@ def _labels(tensor: Tensor) -> _Labels:
 
 
 def traits_of(end: End) -> Traits:
+    if end.digest:
+        return Traits(end, -1, 0, None)
     data = end.first.data
     if isinstance(data, Texts):
         return Traits(end, 0, len(data.distinct) - 1, tuple(range(len(data.distinct))), texts=tuple(data.distinct))

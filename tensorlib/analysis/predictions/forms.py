@@ -156,11 +156,6 @@ def log_chances(scores: Array) -> Array:
         return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True, dtype=np.float64)))
 
 
-def shifted(labels: Array, shift: int) -> Array:
-    """Puts each label at the place that predicts it."""
-    return np.pad(labels[:, shift:], ((0, 0), (0, shift)), constant_values=NO_CLASS)
-
-
 def answered(answers: Answers, assumption: str = "", **settled: Any) -> Answers:
     """With something settled, so that other steps are read in the same way."""
     assumptions = (*answers.assumptions, *filter(None, [assumption]))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorlib.analysis.predictions import forms
+from tensorlib.analysis.predictions import forms, token_scores
 from tensorlib.analysis.predictions.ends_as_arrays import Samples
 from tensorlib.analysis.predictions.forms import Answers
 from tensorlib.core.data import Array, Progress, no_progress
@@ -71,28 +71,17 @@ def _by_class(confusion: Array, classes: int) -> Array:
     return np.stack([hits, *totals]).astype(np.int64)
 
 
-def _of_each_place(answers: Answers, wanted: Array, progress: Progress) -> tuple[Array, Array, Array]:
-    """The predicted class, the chance that it was given, and the loss."""
-    parts, done = [], 0
-    for rows in answers.prediction.rows():
-        own, places = wanted[done : done + len(rows)], np.arange(len(rows))
-        if answers.prediction.lie.width:
-            chances = forms.log_chances(rows)
-            parts.append((forms.best(rows), np.exp(chances.max(1)), -chances[places, own.clip(0, rows.shape[1] - 1)]))
-        else:
-            yes = np.full(len(rows), np.nan) if answers.threshold is None else answers.chances(rows[:, 0])
-            parts.append(
-                (answers.predicted_classes(rows[:, 0]), np.maximum(yes, 1 - yes), -np.log(np.where(own, yes, 1 - yes)))
-            )
-        done += len(rows)
-        progress(done, len(wanted))
-    predicted, confidence, loss = map(np.concatenate, zip(*parts, strict=True))
-    return predicted, confidence, loss
+def _with_confidence(answers: Answers, scores: Array) -> tuple[Array, Array]:
+    if answers.prediction.lie.width:
+        return forms.best(scores), np.exp(forms.log_chances(scores).max(1))
+    yes = np.full(len(scores), np.nan) if answers.threshold is None else answers.chances(scores)
+    return answers.predicted_classes(scores), np.maximum(yes, 1 - yes)
 
 
 def _classification(answers: Answers, target: Samples, progress: Progress) -> Scores:
     wanted = np.concatenate([answers.wanted_classes(target.read(stretch)) for stretch in target.stretches()])
-    predicted, confidence, _ = _of_each_place(answers, wanted, progress)
+    parts = [_with_confidence(answers, answers.prediction.read(stretch)) for stretch in _stretches(answers, progress)]
+    predicted, confidence = map(np.concatenate, zip(*parts, strict=True))
     known, right, sure = wanted >= 0, predicted == wanted, np.nan_to_num(confidence, nan=1)
     confusion = _confusion(wanted, predicted, answers.classes)
     return Scores(
@@ -110,8 +99,8 @@ def _classification(answers: Answers, target: Samples, progress: Progress) -> Sc
 
 
 def _tokens(answers: Answers, target: Samples, progress: Progress) -> Scores:
-    wanted = forms.shifted(answers.wanted_classes(target.whole()), answers.asked.shift or 0)
-    predicted, _, loss = (one.reshape(wanted.shape) for one in _of_each_place(answers, wanted.ravel(), progress))
+    wanted = token_scores.labels_of(answers, answers.asked.shift or 0)
+    predicted, loss = token_scores.of_each_place(answers, wanted, progress)
     known = wanted >= 0
     counts, hits, losses = known.sum(1), (known & (predicted == wanted)).sum(1), np.where(known, loss, 0).sum(1)
     mean = losses.sum() / counts.sum()

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorlib.analysis.predictions import class_labels, forms
+from tensorlib.analysis.predictions import class_labels, token_scores
 from tensorlib.analysis.predictions.ends_as_arrays import Samples, traits_of
 from tensorlib.analysis.predictions.forms import Answers, Asked, answered
 from tensorlib.core.data import is_integer
@@ -27,7 +27,6 @@ _EXPECTED = {
     "regression": "two tensors of one shape",
     "tokens": "scores (N, tokens, classes) or ids (N, tokens), and ids (N, tokens)",
 }
-_PROBE = 2**24  # Values.
 
 
 def settle(run: Run, prediction: End, target: End | None, given: End | None, asked: Asked) -> Answers:
@@ -140,52 +139,15 @@ def _with_units(answers: Answers, ours: Traits, theirs: Traits) -> Answers:
 
 
 def _with_shift(answers: Answers, given: End | None) -> Answers:
-    shift = answers.asked.shift
-    if shift is None:
-        found = {_shift_by_input(answers, given), _shift_by_scores(answers)} - {None}
-        shift = found.pop() if len(found) == 1 else None
+    with np.errstate(all="ignore"):
+        shift, reason = (
+            token_scores.shift_of(answers, given) if answers.asked.shift is None else (answers.asked.shift, "")
+        )
     if shift is None:
         raise UndecidedError(
             "Nothing says whether the labels are to be shifted, as a causal language model shifts its own.",
             "shift",
             {"1": "each place predicts the next label", "0": "each place predicts its own label"},
         )
-    said = "Labels are shifted: each place predicts the next." if shift else "Each place predicts its own label."
-    return answered(answers, said, shift=shift)
-
-
-def _shift_by_input(answers: Answers, given: End | None) -> int | None:
-    assert answers.target
-    if (
-        given is None
-        or given.is_a_folder
-        or given.shape != answers.target.end.shape
-        or not is_integer(given.first.dtype)
-    ):
-        return None
-    tokens, labels = Samples(given, answers.target.lie).whole(), answers.wanted_classes(answers.target.whole())
-    return int(np.all(tokens[labels >= 0] == labels[labels >= 0]))
-
-
-def _shift_by_scores(answers: Answers) -> int | None:
-    """The one under which the model does clearly better."""
-    assert answers.target
-    labels = answers.wanted_classes(answers.target.whole())
-    options, gains, done = [forms.shifted(labels, shift).ravel() for shift in (0, 1)], [], 0
-    for rows in answers.prediction.rows():
-        own, next_one = (option[done : done + len(rows)] for option in options)
-        if answers.prediction.lie.width:
-            chances, places = forms.log_chances(rows).clip(-50), np.arange(len(rows))
-            gain = chances[places, next_one] - chances[places, own]
-        else:
-            predicted = answers.predicted_classes(rows[:, 0])
-            gain = 1.0 * (predicted == next_one) - (predicted == own)
-        gains.append(gain[(own >= 0) & (next_one >= 0) & np.isfinite(gain)])
-        done += len(rows)
-        if done * rows.shape[1] > _PROBE and sum(map(len, gains)) > 200:
-            break
-    gain = np.concatenate(gains)
-    if len(gain) < 0.5 * np.sum(options[0][:done] >= 0):  # Scattered labels are those of masked tokens.
-        return 0
-    is_clear = len(gain) > 1 and abs(gain.mean()) > 4 * gain.std() / math.sqrt(len(gain))
-    return int(gain.mean() > 0) if is_clear else None
+    said = "Labels are shifted, so that each place predicts the next" if shift else "Labels are not shifted"
+    return answered(answers, f"{said} ({reason})." if reason else f"{said}.", shift=shift)

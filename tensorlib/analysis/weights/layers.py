@@ -1,6 +1,5 @@
 """A model layer by layer, at one step."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor
 from tensorlib.reduce import reductions
 from tensorlib.semantics.axes import axes_of, channel_axis, is_depthwise
-from tensorlib.semantics.network import bias_of, network_of
+from tensorlib.semantics.network import bias_of, firing_after, network_of
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,12 @@ class LayerHealth:
     weight: Summary
     bias: Summary | None
     dead: list[int] | None  # None where the weight has no channels to judge.
+    silent: list[int] | None  # Those that never fire. None where no activation after it was saved.
+    channels: int
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self.weight.non_finite or (self.bias and self.bias.non_finite))
 
 
 def weights_among(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -49,6 +54,14 @@ def dead_in(tensor: Tensor, limits: Thresholds) -> list[int]:
         return measures.dead_channels(tensor, limits)
     channels = reductions.channels(tensor, axis)
     return np.flatnonzero((channels.zeros == channels.each) & (channels.each > 1)).tolist()
+
+
+def _silent(weight: Tensor) -> list[int] | None:
+    fired = firing_after(weight)
+    if fired is None or not fired.is_matrix or fired.shape[channel_axis(fired)] != weight.shape[channel_axis(weight)]:
+        return None
+    channels = reductions.channels(fired, channel_axis(fired))
+    return np.flatnonzero((channels.max <= 0) & (channels.non_finite == 0)).tolist()
 
 
 def layer_health(
@@ -70,40 +83,11 @@ def layer_health(
             weight=of_weight,
             bias=of_bias,
             dead=measures.dead_channels(weight, limits) if weight.is_matrix else None,
+            silent=_silent(weight) if len(weight.shape) > 1 else None,
+            channels=max(weight.shape[channel_axis(weight)], 1) if weight.shape else 1,
         )
 
     return reductions.for_each(described, weights, progress)
-
-
-def totals(found: Sequence[LayerHealth]) -> dict[str, int]:
-    def dead(depthwise: bool) -> int:
-        return sum(len(layer.dead or ()) for layer in found if layer.depthwise == depthwise)
-
-    counted = {
-        "Layers": len(found),
-        "Parameters": sum(layer.parameters for layer in found),
-        "Dead channels": dead(False),
-    }
-    if any(layer.depthwise for layer in found):
-        counted["Dead depthwise channels"] = dead(True)
-    return counted
-
-
-def module_tree(found: Sequence[LayerHealth]) -> list[tuple[int, str, int, LayerHealth | None]]:
-    """Rows of depth, name, parameter count and, for leaves, the layer."""
-    sizes: dict[tuple[str, ...], int] = {}
-    paths = [tuple(re.split(r"[./]", layer.name)) for layer in found]
-    for path, layer in zip(paths, found, strict=True):
-        for depth in range(1, len(path)):
-            sizes[path[:depth]] = sizes.get(path[:depth], 0) + layer.parameters
-    rows: list[tuple[int, str, int, LayerHealth | None]] = []
-    previous: tuple[str, ...] = ()
-    for path, layer in zip(paths, found, strict=True):
-        opened = [depth for depth in range(1, len(path)) if path[:depth] != previous[:depth]]
-        rows += [(depth - 1, path[depth - 1], sizes[path[:depth]], None) for depth in opened]
-        rows.append((len(path) - 1, path[-1], layer.parameters, layer))
-        previous = path[:-1]
-    return rows
 
 
 def fitness_rows(

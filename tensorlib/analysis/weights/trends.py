@@ -16,6 +16,7 @@ from tensorlib.core.selection import Selection
 from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor, matching
 from tensorlib.reduce import reductions
+from tensorlib.semantics.network import layer_name
 
 MOST_STEPS = 200  # Columns of a map. A longer run shows evenly spaced steps, and says so.
 
@@ -29,6 +30,11 @@ class StepMap:
     values: Array
     absent: Array
     of_steps: int
+    layers: list[str]
+
+    def only(self, rows: list[int]) -> "StepMap":
+        names, layers = ([own[row] for row in rows] for own in (self.names, self.layers))
+        return StepMap(names, self.steps, self.values[rows], self.absent[rows], self.of_steps, layers)
 
 
 MEASURES = ("root mean square", "largest magnitude", "share of zeros", "norm", "update ratio")
@@ -72,7 +78,8 @@ def step_map(selection: Selection, role: Role, measure: str, progress: Progress 
         if value is not None and not isinstance(value, Skipped):
             cell = rows[tensor.name], columns[tensor.step or 0]
             values[cell], absent[cell] = value, False
-    return StepMap(names, used, values, absent, len(steps) if len(steps) > MOST_STEPS else len(used))
+    layers = [layer_name(next(iter(series[name].values()))) for name in names]
+    return StepMap(names, used, values, absent, len(steps) if len(steps) > MOST_STEPS else len(used), layers)
 
 
 def last_sound_step(run: Run, mode: str | None, worker: str | None) -> int:

@@ -12,7 +12,8 @@ import numpy as np
 from tensorlib.analysis.tabulation import Row
 from tensorlib.core.run import evenly
 from tensorlib.core.text import non_finite_line, number, printable
-from tensorlib.figures.colours import ALERT, BLUE, GREY, SERIES
+from tensorlib.figures import colours
+from tensorlib.figures.colours import ALERT, BLUE, GREY
 from tensorlib.figures.kinds import Histogram, Line, Lines, NamedValues, remarks_of
 from tensorlib.figures.of_values import MOST_BANDS, TYPE_LIMITS
 from tensorlib.reduce.distribution import Range
@@ -114,7 +115,9 @@ def _tips(*fields: str) -> list[alt.Tooltip]:
 
 def _series_colour(names: Sequence[str]) -> alt.Color:
     legend = alt.Legend(orient="top", labelLimit=320, title=None, columns=3, offset=2, padding=0)
-    scale = alt.Scale(domain=list(names), range=[BLUE, *SERIES[1:]])
+    if len(names) > 6:
+        legend = alt.Legend(orient="right", labelLimit=260, title=None, symbolLimit=0)
+    scale = alt.Scale(domain=list(names), range=colours.series_colours(len(names)))
     return alt.Color("series:N", scale=scale, legend=legend if len(names) > 1 else None)
 
 
@@ -150,14 +153,15 @@ def _mark_type_limits(layers: _Layers, figure: Histogram) -> None:
 
 def _single(layers: _Layers, figure: Histogram) -> int:
     bars, summary = figure.parts[0].bars, figure.parts[0].summary
-    edges, tallest = bars.edges.tolist(), float(bars.counts.max(initial=1))
+    ceiling = None if figure.log or figure.magnitudes else figure.parts[0].ceiling
+    edges, tallest = bars.edges.tolist(), float(ceiling or bars.counts.max(initial=1))
     shown = [10**edge for edge in edges] if figure.magnitudes else edges
     rows = [
         {
             "left": edges[at],
             "right": edges[at + 1],
             "count": count,
-            "height": count if figure.log else max(count, tallest / 150),  # A lone value must not vanish.
+            "height": count if figure.log else min(max(count, tallest / 150), tallest),  # A lone value must not vanish.
             "zero": 0,
             "values": f"{shown[at]:.6g} to {shown[at + 1]:.6g}",
         }
@@ -178,6 +182,13 @@ def _single(layers: _Layers, figure: Histogram) -> int:
         )
         .add_params(alt.selection_interval(name=PICK, encodings=["x"]))
     )
+    if ceiling:
+        cut = {"left": 0, "label": f"▲ {summary.zeros:,} zeros; their bar is cut off"}
+        is_right = edges[-1] < -edges[0]
+        mark = layers.of([cut]).mark_text(
+            align="right" if is_right else "left", dx=-10 if is_right else 14, y=6, color=GREY
+        )
+        layers.add(mark.encode(x=alt.X("left:Q"), text=alt.Text("label:N")))
     down_to = "" if figure.magnitudes else f", down to {number(summary.min)}"
     up_to = "" if figure.magnitudes else f", up to {number(summary.max)}"
     for count, label, side, x in (
@@ -261,7 +272,9 @@ def _ridges(layers: _Layers, figure: Histogram) -> int:
 
 
 def _x_axis(figure: Lines) -> Any:
-    axis = {"tickMinStep": 1, "grid": False, "tickCount": 6}
+    axis: Spec = {"tickMinStep": 1, "grid": False, "tickCount": 6}
+    if figure.x_texts:
+        axis |= {"labelExpr": f"{json.dumps(list(figure.x_texts))}[datum.value]", "tickCount": 16}
     return _numeric(alt.X, "x", figure.x_title, axis, scale=alt.Scale(zero=False, nice=False))
 
 
@@ -301,25 +314,28 @@ def _bands(layers: _Layers, figure: Lines, span: Range) -> int:
 
 def _lines(layers: _Layers, figure: Lines) -> int:
     """A value that can't be drawn breaks its line."""
-    rows = []
+    rows, rings = [], []
     for line in figure.lines:
-        for x, y in _thinned(line):
+        for at in _thinned(line, MOST_POINTS):
+            x, y = line.xs[at], line.ys[at]
             is_drawable = y is not None and math.isfinite(y) and (y > 0 or not figure.log)
-            rows.append({"series": line.name, "x": x, "value": y if is_drawable else None})
+            row = {"series": line.name, "x": x, "value": y if is_drawable else None}
+            rows.append(row | {"name": line.tensors[at]} if line.tensors else row)
+            rings += [rows[-1]] if at in line.ringed else []
     scale = alt.Scale(type="log") if figure.log else alt.Scale(zero=False)
-    tips = [*_tips("series"), alt.Tooltip("x:N", title=figure.x_title), alt.Tooltip("value:Q", format=".5g")]
-    layers.add(
-        layers.of(rows)
-        .mark_line(strokeWidth=2, point={"size": 22 if len(rows) < 200 else 1})
-        .encode(
-            x=_x_axis(figure),
-            y=_numeric(alt.Y, "value", None, {"tickCount": 5}, scale=scale),
-            color=_series_colour([line.name for line in figure.lines]),
-            tooltip=tips,
-        )
-    )
+    can_pick = any(line.tensors for line in figure.lines)
+    where = _tips("name") if can_pick else [*_tips("series"), alt.Tooltip("x:N", title=figure.x_title)]
+    place = {"x": _x_axis(figure), "y": _numeric(alt.Y, "value", None, {"tickCount": 5}, scale=scale)}
+    drawn = layers.of(rows).encode(**place, color=_series_colour([line.name for line in figure.lines]))
+    size = 28 if can_pick else 22 if len(rows) < 200 else 1
+    points = drawn.mark_point(filled=True, size=size, opacity=1, cursor="pointer" if can_pick else "default")
+    points = points.encode(tooltip=[*where, alt.Tooltip("value:Q", format=".5g")])
+    if rings:
+        layers.add(layers.of(rings).mark_point(size=170, color=ALERT, strokeWidth=2, opacity=1).encode(**place))
+    layers.add(drawn.mark_line(strokeWidth=2 if len(figure.lines) < 7 else 1.5))
+    layers.add(points.add_params(alt.selection_point(name=PICK, fields=["name"])) if can_pick else points)
     _mark_places(layers, figure)
-    return 240
+    return max(240, 26 * len(figure.lines) + 30)
 
 
 def _scattered(layers: _Layers, figure: Lines) -> int:
@@ -342,14 +358,14 @@ def _scattered(layers: _Layers, figure: Lines) -> int:
     return 320
 
 
-def _thinned(line: Line) -> list[tuple[int, float | None]]:
-    """Keeps each stretch's extremes, so that no spike is lost. argmin and argmax also find a NaN."""
-    if len(line.xs) <= MOST_POINTS:
-        return list(zip(line.xs, line.ys, strict=True))
+def _thinned(line: Line, most: int) -> Sequence[int]:
+    """The places of each stretch's extremes, so that no spike is lost. argmin and argmax also find a NaN."""
+    if len(line.xs) <= most:
+        return range(len(line.xs))
     values = np.array(line.ys, float)
-    stretches = np.array_split(np.arange(len(values)), MOST_POINTS // 2)
+    stretches = np.array_split(np.arange(len(values)), most // 2)
     kept = {int(part[pick(values[part])]) for part in stretches for pick in (np.argmin, np.argmax)}
-    return [(line.xs[at], line.ys[at]) for at in sorted(kept | {0, len(values) - 1})]
+    return sorted(kept | {0, len(values) - 1})
 
 
 def _group_scale(figure: NamedValues) -> alt.Scale:

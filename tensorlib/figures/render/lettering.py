@@ -25,16 +25,22 @@ def _glyph(character: str, size: int) -> tuple[Array, float]:
     return np.asarray(image), _font(size).getlength(character)
 
 
+def _in_ascii(text: str) -> str:
+    plain = text.translate(_IN_ASCII).encode("ascii", "backslashreplace").decode()
+    return plain if plain.isprintable() else "".join(c if c.isprintable() else " " for c in plain)
+
+
+def text_width(text: str, size: int) -> float:
+    return sum(_glyph(character, size)[1] for character in _in_ascii(text))
+
+
 def write_text(
     image: Image.Image, x: float, y: float, text: str, size: int = 12, ink: int = MUTED, align: float = 0
 ) -> None:
     """From cached glyphs, since shaping each string anew would be most of a picture's time."""
-    plain = text.translate(_IN_ASCII).encode("ascii", "backslashreplace").decode()
+    plain = _in_ascii(text)
     most = int((image.width - x * (1 - align)) / (0.5 * size)) if not align else len(plain)
-    glyphs = [
-        _glyph(c if c.isprintable() else " ", size)
-        for c in (plain if len(plain) <= most else "..." + plain[3 - most :])
-    ]
+    glyphs = [_glyph(c, size) for c in (plain if len(plain) <= most else "..." + plain[3 - most :])]
     mask = np.zeros((size + size // 3, math.ceil(sum(width for _, width in glyphs)) + 2 * size + 1), np.uint8)
     at = 0.0
     for pixels, width in glyphs:

@@ -1,6 +1,17 @@
 """Any figure as a PNG."""
 
-from tensorlib.figures.kinds import Cards, Figure, HeatMap, Histogram, Lines, NamedValues, Scatter, Table, TileGrid
+from tensorlib.figures.kinds import (
+    Cards,
+    Figure,
+    HeatMap,
+    Histogram,
+    Lines,
+    NamedValues,
+    Passages,
+    Scatter,
+    Table,
+    TileGrid,
+)
 from tensorlib.figures.render import raster
 
 
@@ -20,6 +31,8 @@ def png_of(figure: Figure) -> bytes:
             return raster.tile_grid(figure)
         case Cards():
             return raster.cards(figure)
+        case Passages():
+            return raster.passages(figure)
         case Scatter():
             return raster.scatter(figure)
         case Table():

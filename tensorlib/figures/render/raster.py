@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from tensorlib.core.data import Array
-from tensorlib.core.text import number, statistics_line
+from tensorlib.core.text import listing, number, statistics_line
 from tensorlib.figures import colours, pixels
 from tensorlib.figures.colours import Scale
 from tensorlib.figures.kinds import (
@@ -18,13 +18,14 @@ from tensorlib.figures.kinds import (
     Figure,
     HeatMap,
     Histogram,
+    Passages,
     Scatter,
     Table,
     TileGrid,
     paging_remark,
     remarks_of,
 )
-from tensorlib.figures.render.lettering import INK, MUTED, write_text
+from tensorlib.figures.render.lettering import INK, MUTED, text_width, write_text
 from tensorlib.figures.render.plain_text import cell_text
 
 _WIDTH, _HEIGHT = 640, 400
@@ -70,6 +71,7 @@ def _histogram(title: str, figure: Histogram, part: Binned, width: int, height: 
     # On a log scale, the bar of a single value starts a little above the axis.
     lift = 0.3 if log else 0
     heights = np.where(bars.counts > 0, np.log10(np.maximum(bars.counts, 1)) + lift, 0) if log else bars.counts
+    heights = heights if log or figure.magnitudes else heights.clip(max=part.ceiling or np.inf)
     top = max(float(heights.max(initial=0)), 1)
     for tick in _ticks(0, top - lift, 5, integer=True):
         y = bottom - (tick + lift) / top * (bottom - _TOP)
@@ -105,9 +107,15 @@ def _caveats(figure: Histogram, part: Binned) -> str:
             (bars.below, f"below, down to {number(summary.min)}"),
             (bars.above, f"above, up to {number(summary.max)}"),
         ]
+    cut = "The bar of the zeros is cut off." if part.ceiling and not (figure.log or figure.magnitudes) else None
     not_drawn = "; ".join(f"{count:,} {what}" for count, what in apart if count)
     return " ".join(
-        remarks_of(None if figure.exact else "Estimated.", f"Not drawn: {not_drawn}" if not_drawn else None)
+        remarks_of(
+            "Dead." if part.is_dead else None,
+            cut,
+            None if figure.exact else "Estimated.",
+            f"Not drawn: {not_drawn}" if not_drawn else None,
+        )
     )
 
 
@@ -153,14 +161,15 @@ def _sheet(
     columns = columns or max(min(len(pictures), 1240 // step_x), 1)
     image, top = _page(figure, columns * step_x, 24 + step_y * math.ceil(len(pictures) / columns), notes)
     _legend(image, top, scale, swatches)
-    rings = figure.lone_faults if isinstance(figure, TileGrid) else []
+    rings = [*figure.lone_faults, *(peak[:3] for peak in figure.peaks)] if isinstance(figure, TileGrid) else []
     for at, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
         x, y = _MARGIN + at % columns * step_x, top + 24 + at // columns * step_y
         image.paste(Image.fromarray(picture).resize((width, height), Image.Resampling.NEAREST), (x, y))
         if isinstance(figure, TileGrid):
             ImageDraw.Draw(image).rectangle((x - 1, y - 1, x + width, y + height), outline=(_RULE,) * 3)
             for row, column in (place[1:] for place in rings if place[0] == at):
-                centre = x + (column + 0.5) * zoom, y + (row + 0.5) * zoom
+                down = (row + 0.5) * zoom
+                centre = x + (column + 0.5) * zoom, y + (height - down if figure.rows_rise else down)
                 ImageDraw.Draw(image).circle(centre, 11, outline="white", width=6)
                 ImageDraw.Draw(image).circle(centre, 10, outline=colours.NAN, width=3)
         write_text(image, x, y + height + 3, caption)
@@ -181,10 +190,19 @@ def gallery(figure: Histogram) -> bytes:
 
 def tile_grid(figure: TileGrid) -> bytes:
     page, dead = figure.tiles, set(figure.dead)
-    pictures = list(pixels.paint(page, figure.scale))
+    pictures = [picture[::-1] if figure.rows_rise else picture for picture in pixels.paint(page, figure.scale)]
     captions = [f"{channel} dead" if channel in dead else str(channel) for channel in page.channels]
     scale = figure.scale if page.values.ndim == 3 else None
     notes = [figure.statistics]
+    if all(figure.axis_titles):
+        notes.append(
+            f"{figure.axis_titles[0].capitalize()} runs {'up' if figure.rows_rise else 'down'}, and "
+            f"{figure.axis_titles[1]} across."
+        )
+    if figure.row_texts:
+        notes.append(f"The rows are: {listing(figure.row_texts, 60)}")
+    if figure.peaks:
+        notes.append(f"Ringed, as far past the scale: {listing([number(peak[3], 5) for peak in figure.peaks])}.")
     if page.wrapped:
         notes.append(f"The first {page.wrapped:,} cells are the values, row after row.")
     swatches = colours.non_finite_swatches(page.values)
@@ -224,6 +242,10 @@ def heat_map(figure: HeatMap) -> bytes:
         write_text(image, left + (column + 0.5) * cell_x, top + rows * cell_y + 4, across[column], align=0.5)
     for row in figure.flagged:
         write_text(image, left + columns * cell_x + 4, top + (row + 0.5) * cell_y - 7, "<", ink=INK)
+    for row, column in figure.ringed:
+        centre = left + (column + 0.5) * cell_x, top + (row + 0.5) * cell_y
+        ImageDraw.Draw(image).circle(centre, 8, outline="white", width=4)
+        ImageDraw.Draw(image).circle(centre, 7, outline=colours.MARKS["query"], width=2)
     for row, column in np.argwhere(~figure.absent).tolist() if figure.write_values and cell_y >= 14 else ():
         ink = INK if painted[row, column, 1] > 140 else _PAPER
         x, y = left + (column + 0.5) * cell_x, top + (row + 0.5) * cell_y - 7
@@ -258,6 +280,28 @@ def scatter(figure: Scatter) -> bytes:
                 sides, rotation = {"query": (4, 45), "neighbour": (16, 0), "match": (4, 0)}[kinds[at]]
                 draw.regular_polygon((x, y, 8), sides, rotation, outline=colours.MARKS[kinds[at]], width=2)
             write_text(image, x + 9, y - 7, figure.labels[at][:24], ink=INK)
+    return _encoded(image)
+
+
+def passages(figure: Passages) -> bytes:
+    placed: list[tuple[float, int, str, float, float | None]] = []
+    width, y = 960, 0
+    for passage in figure.passages:
+        placed.append((0.0, y, passage.heading, 0.0, None))
+        x, y = 0.0, y + 20
+        for token in passage.tokens:
+            size = text_width(token.text, 14)
+            x, y = (0, y + 22) if x + size > width else (x, y)
+            placed.append((x, y, token.text, size, token.loss))
+            x += size
+        y += 34
+    image, top = _page(figure, width, y, [f"The deepest colour is a loss of {number(figure.most_loss, 2)} or more."])
+    for x, y, text, size, loss in placed:
+        if loss is not None:
+            share = 0.8 * (min(loss / figure.most_loss, 1) if math.isfinite(loss) else 1)
+            shade = tuple(round(255 + share * (part - 255)) for part in (230, 80, 0))
+            ImageDraw.Draw(image).rectangle((_MARGIN + x, top + y, _MARGIN + x + size, top + y + 18), shade)
+        write_text(image, _MARGIN + x, top + y, text, 14 if size else 12, MUTED if loss is None else INK)
     return _encoded(image)
 
 

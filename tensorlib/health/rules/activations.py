@@ -6,18 +6,22 @@ from functools import partial
 
 import numpy as np
 
+from tensorlib.analysis import massive
 from tensorlib.core.data import Array, is_integer
 from tensorlib.core.meaning import Role
-from tensorlib.core.selection import Threshold
+from tensorlib.core.selection import Threshold, Thresholds
 from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
+from tensorlib.health.proofs import Proof
 from tensorlib.health.readings import Series, lasting
 from tensorlib.health.rule import STARVED, PassedOver, RuleKind, found, rule, since, together
 from tensorlib.reduce import reductions
 from tensorlib.semantics import names
 from tensorlib.semantics.axes import channel_axis
+from tensorlib.semantics.network import network_of
 
 ACTIVE_SHARE = Threshold("active_share", 0.01)
 DEAD_UNITS_SHARE = Threshold("dead_units_share", 0.5)
@@ -156,3 +160,38 @@ def all_zero(evidence: Evidence) -> Iterator[Finding]:
                     found("warning", stretch[0], f"{stretch[0].label} is zero throughout{since(stretch[0])}.")
                 )
         yield from together(findings, noun)
+
+
+def _at_the_massive_value(finding: Finding, tensor: Tensor) -> Proof:
+    found = massive.largest_in(tensor, Thresholds((("massive_size", 0), ("massive_ratio", 0))))
+    return Proof("grid", index=found.index if found else ())
+
+
+@rule(
+    "massive-activations",
+    RuleKind.MECHANISM,
+    "a few activations are massive",
+    priority=260,
+    advice="Trained transformers often have these, and they do no harm in float32 or bfloat16. "
+    "They overflow float16 above 65,504, and spoil the quantisation of activations with one scale.",
+    proof=_at_the_massive_value,
+    thresholds=(massive.MASSIVE_SIZE, massive.MASSIVE_RATIO),
+)
+def massive_activations(evidence: Evidence) -> Iterator[Finding]:
+    states = [own for own in evidence.series(Role.ACTIVATION, Role.UNKNOWN) if massive.is_a_hidden_state(own[-1])]
+    lasts = [series[-1] for series in evidence.needs(states, "hidden states of tokens")]
+    large = {tensor: one for tensor in lasts if (one := massive.largest_in(tensor, evidence.limits))}
+    if large:
+        first, (worst, one) = next(iter(large)), max(large.items(), key=lambda item: abs(item[1].value))
+        others = [tensor.name for tensor in large if tensor is not worst]
+        message = f"{worst.label} has a massive activation: {massive.described(evidence.run, worst, one)}."
+        message += f" There are such in {plural(len(others), 'other tensor')}." if others else ""
+        message += f" They begin in {first.label}." if first is not worst and network_of(first).order_known else ""
+        numbers = {
+            "value": one.value,
+            "ratio": one.ratio,
+            "sample": one.sample,
+            "token": one.token,
+            "channel": one.channel,
+        }
+        yield found("note", worst, message, [one.channel], evidence=numbers, others=others)

@@ -127,6 +127,9 @@ def _parsed_log(content: bytes) -> tuple[Logged, list[int]]:
     return Logged(values, facts), damaged
 
 
+_FACTS: dict[str, Callable[[Any], Any]] = {"scale": float, "head_logits": lambda values: list(map(float, values))}
+
+
 class _Described(NamedTuple):
     name: str
     role: Role | None
@@ -136,6 +139,7 @@ class _Described(NamedTuple):
     note: str
     summary: Any
     same_as: Any
+    facts: Mapping[str, Any]
 
 
 def _entries(file: File, root: str) -> Iterator[Entry | Skipped]:
@@ -158,6 +162,7 @@ def _entries(file: File, root: str) -> Iterator[Entry | Skipped]:
                         "note": one.note,
                         "axes": one.axes,
                         "subrole": subrole,
+                        "facts": one.facts,
                     }
                     yield Entry(one.name, content, one.role, one.layout, position=position, **known)
             names = {one.name for one in described}
@@ -200,6 +205,7 @@ def _described(text: str) -> list[_Described]:
             str(item.get("note", "")),
             item.get("summary"),
             item.get("same_as"),
+            {key: _FACTS[key](item[key]) for key in _FACTS.keys() & item.keys()},
         )
         for item in json.loads(text)
     ]

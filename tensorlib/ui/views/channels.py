@@ -83,7 +83,7 @@ def by_channel(view: View, tensor: Tensor, display: Display) -> None:
         hint = "Click a row for that channel's histogram."
         show.figure(found, "channel_values", on_pick=lambda cell: pick(shown[cell[0]]), hint=hint)
     else:
-        gallery = cached.get(of_channels.gallery, tensor, along, shown, display.binning)
+        gallery = cached.get(of_channels.gallery, tensor, along, shown, display.binning, view.selection.thresholds)
         show.figure(replace(gallery, log=display.log), "channels", selected=selected, on_pick=pick)
     title, build = of_channels.statistics_title(tensor, along), partial(of_channels.statistics, tensor, along)
     show.save_menu("channel_statistics", title, build, "Statistics of every channel")

@@ -81,10 +81,11 @@ def cards(view: View) -> None:
     serious = [family for family in families if family[0].severity != "note"]
     _verdict(verdict_of(found))
     _chosen_curve(view)
-    shown = serious[:_MOST_CARDS] or families[:3]
+    firsts = list({family[0].rule: family for family in reversed(families)}.values())
+    shown = serious[:_MOST_CARDS] or [family for family in families if family in firsts][:3]
     for at, (cause, effects) in enumerate(shown):
         _card(view, cause, effects, advise=all(cause.advice != earlier.advice for earlier, _ in shown[:at]))
-    if rest := families[len(shown) :]:
+    if rest := [family for family in families if family not in shown]:
         noun = "more finding" if len(serious) > len(shown) else "note"
         with st.expander(plural(len(rest), noun if serious else "more note"), type="compact"):
             _listed(view, [finding for cause, effects in rest for finding in (cause, *effects)])

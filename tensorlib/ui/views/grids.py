@@ -7,21 +7,23 @@ from typing import Literal
 
 import streamlit as st
 
+from tensorlib.analysis import heads
 from tensorlib.core.meaning import Role, Subrole
 from tensorlib.core.run import evenly
 from tensorlib.core.tensor import Tensor
-from tensorlib.core.text import shape_text
+from tensorlib.core.text import non_finite_line, shape_text
 from tensorlib.figures import of_channels, of_predictions, of_tiles
 from tensorlib.figures.colours import Scale
-from tensorlib.figures.kinds import Card, TileGrid, remarks_of
+from tensorlib.figures.kinds import Card, Cards, TileGrid, remarks_of
 from tensorlib.figures.of_tiles import Slice
+from tensorlib.figures.panels import Look
 from tensorlib.reduce import reductions, tiles
 from tensorlib.reduce.series import Binning
 from tensorlib.semantics.axes import axes_of
 from tensorlib.ui import cached, controls, params, show
 from tensorlib.ui.markdown import code, explaining
 from tensorlib.ui.view import View, describe, pick_tensor, toolbar
-from tensorlib.ui.views import channels, histograms
+from tensorlib.ui.views import attention_heads, channels, depth, histograms
 from tensorlib.ui.views.histograms import Display
 
 _NETWORK_LAYERS, _NETWORK_CHANNELS, _NETWORK_DOTS = 24, 16, 256
@@ -32,12 +34,25 @@ _PLAY_SECONDS = 0.7
 def toolbar_and_figures(view: View, tensors: Sequence[Tensor]) -> None:
     outputs = [t for t in tensors if t.role is Role.ACTIVATION and t.shape and t.subrole is not Subrole.LAYER_INPUT]
     outputs = outputs or [tensor for tensor in tensors if len(tensor.shape) > 1]
+    attention, subjects = heads.attention_among(tensors), depth.subjects(view)
+    offered = {"Tensor": True, "Whole network": outputs, "Depth": "activations" in subjects, "Attention": attention}
+    views = [title for title, has_content in offered.items() if has_content]
+    with toolbar():
+        shown = controls.segments("View", "view", views, label_visibility="collapsed") if views[1:] else views[0]
+        if shown != "Depth":
+            _play_control(view)
+    if shown == "Depth":
+        depth.section(view, subjects, "activations")
+    elif shown == "Attention":
+        attention_heads.section(view, attention)
+    else:
+        _grids(view, tensors, outputs, shown == "Whole network")
+    _play_on(view)
+
+
+def _grids(view: View, tensors: Sequence[Tensor], outputs: Sequence[Tensor], is_network: bool) -> None:
     with toolbar():
         chooser = st.container(width="content", horizontal=True, vertical_alignment="bottom")
-        views = ["Tensor", "Whole network"]
-        is_network = (
-            bool(outputs) and controls.segments("View", "view", views, label_visibility="collapsed") != "Tensor"
-        )
         with chooser:
             tensor = outputs[0] if is_network else pick_tensor(tensors, Role.ACTIVATION, Role.WEIGHT)
         with st.popover("Display", icon=":material/tune:"):
@@ -48,12 +63,10 @@ def toolbar_and_figures(view: View, tensors: Sequence[Tensor]) -> None:
             as_colour = None if is_network else _choose_colour(tensor)
         with chooser:
             part = _choose_slice(tensor, as_colour)
-        _play_control(view)
     if is_network:
         _whole_network(view, outputs, part.sample, order, scaling)
     else:
         _one_tensor(view, tensor, part, order, scaling)
-    _play_on(view)
 
 
 def _choose_colour(tensor: Tensor) -> bool | None:
@@ -106,21 +119,40 @@ def _one_tensor(view: View, tensor: Tensor, part: Slice, order: str, scaling: st
     selected = None if arrangement.channel is None else params.index("channel", len(every))
     has_samples = arrangement.batch is not None and not tensor.role.is_parameter_shaped
     ends = _ends(view, tensor, part.sample) if has_samples else None
-    main, side = st.columns([5, 1.15], gap="medium") if ends else (st.container(), st.empty())
+    inputs = _inputs(view, tensor) if has_samples and part.sample is None else None
+    if selected is not None and arrangement.channel is not None and tensor.data.size:
+        channel = cached.get(of_tiles.grid, view.run, tensor, part, [selected], scale, limits, tiles.MOST_CELLS // 4)
+        _enlarged(tensor, channel, arrangement.channel, selected, ends)
+    has_side = inputs or (ends and (ends.panels or ends.top))
+    main, side = st.columns([5, 1.15], gap="medium") if has_side else (st.container(), st.empty())
     with main:
         with toolbar():
-            histograms.show_statistics(cached.get(reductions.statistics, tensor))
+            _figures_of(tensor, part)
             shown = channels.page_of(every, tiles.tiles_per_page(tensor.shape, arrangement))
-        grid = cached.get(of_tiles.grid, tensor, part, shown, scale, limits)
+        grid = cached.get(of_tiles.grid, view.run, tensor, part, shown, scale, limits)
         hint = "Click a channel to enlarge it." if grid.tiles.channels and selected is None else ""
         show.figure(grid, "grid", selected=selected, on_pick=channels.pick, hint=hint)
-    if ends:
+    if has_side:
         with side:
+            if inputs:
+                show.figure(inputs, "inputs", size=56, small=True)
+                st.caption(" ".join(inputs.remarks))
             _show_end(ends, "input", 128)
             _show_end(ends, "prediction", 128)
-    if selected is not None and arrangement.channel is not None and tensor.data.size:
-        channel = cached.get(of_tiles.grid, tensor, part, [selected], scale, limits, tiles.MOST_CELLS // 4)
-        _enlarged(tensor, channel, arrangement.channel, selected, ends)
+
+
+def _figures_of(tensor: Tensor, part: Slice) -> None:
+    own, whole = cached.get(of_tiles.statistics_of, tensor, part), cached.get(reductions.statistics, tensor)
+    if own.count < whole.count or part.sample is None:
+        st.markdown("**All samples:**" if part.sample is None else f"**Sample {part.sample}:**", width="content")
+    histograms.show_statistics(own)
+    if whole.non_finite > own.non_finite:
+        st.badge(f"{non_finite_line(whole)} in all samples", color="red")
+
+
+def _inputs(view: View, tensor: Tensor) -> Cards | None:
+    given = [one for one in view.everything if one.role is Role.INPUT and one.step in (tensor.step, None)]
+    return cached.get(of_predictions.inputs_of, tensor, given, Look.recorded(view.run))
 
 
 def _enlarged(tensor: Tensor, grid: TileGrid, axis: int, channel: int, ends: Card | None) -> None:
@@ -164,7 +196,9 @@ def _whole_network(view: View, outputs: Sequence[Tensor], sample: int | None, or
             every = _ordered(tensor, arrangement.channel, order)
             shown = every[: _NETWORK_DOTS if arrangement.rows is None else _NETWORK_CHANNELS]
             scale, cells = _scale(view, tensor, scaling), tiles.MOST_CELLS // len(page)
-            grid = cached.get(of_tiles.grid, tensor, Slice(own), shown, scale, view.selection.thresholds, cells)
+            grid = cached.get(
+                of_tiles.grid, view.run, tensor, Slice(own), shown, scale, view.selection.thresholds, cells
+            )
             show.figure(grid, f"layer_{at}", size=48, small=True)
             facts = remarks_of(
                 shape_text(tensor.shape),

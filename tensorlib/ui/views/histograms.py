@@ -15,7 +15,7 @@ from tensorlib.reduce.distribution import Range
 from tensorlib.reduce.series import Binning
 from tensorlib.ui import cached, controls, params, show
 from tensorlib.ui.markdown import explaining
-from tensorlib.ui.view import View, toolbar
+from tensorlib.ui.view import View, current_view, toolbar
 
 _GALLERY = 24
 
@@ -58,12 +58,17 @@ def values(view: View, tensor: Tensor, display: Display) -> None:
 
 
 def of_one_channel(tensor: Tensor, axis: int, channel: int, display: Display) -> None:
-    _brushable(cached.get(of_channels.histogram, tensor, axis, channel, display.binning, _brushed()), display)
+    limits = current_view().selection.thresholds
+    _brushable(
+        cached.get(of_channels.histograms, tensor, axis, [channel], display.binning, limits, _brushed())[0], display
+    )
 
 
 def _brushable(histogram: Histogram, display: Display) -> None:
     summary = histogram.parts[0].summary
     with st.container(horizontal=True, vertical_alignment="center"):
+        if histogram.parts[0].is_dead:
+            st.badge("dead", color="orange")
         show_statistics(summary, "content")  # The chart's own toolbar takes the right end of this row.
         if _brushed():
             st.button("Reset the range", on_click=lambda: params.put(range=None), icon=":material/zoom_out:")

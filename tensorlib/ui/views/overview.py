@@ -13,6 +13,7 @@ from tensorlib.core.tensor import Tensor, batches
 from tensorlib.figures import of_layers, of_values
 from tensorlib.reduce import series
 from tensorlib.reduce.series import Sketched
+from tensorlib.semantics import stacks
 from tensorlib.ui import cached, controls, corrections, params, show
 from tensorlib.ui.markdown import code
 from tensorlib.ui.view import View, go, link, toolbar
@@ -102,7 +103,12 @@ def step_map(view: View, role: Role, measure: str) -> None:
     if not found.names:
         st.caption(f"No {role.value} tensors were saved over steps.")
         return
-    page = controls.page_of("map_page", len(found.names), of_layers.MOST_MAP_ROWS, "layers")
+    with toolbar():
+        if kinds := of_layers.kinds_in(found):
+            usual = stacks.WHOLE_BLOCK if stacks.WHOLE_BLOCK in kinds else None
+            kind = controls.select("Kind", "map_kind", [*kinds, "all"], usual, clears=["map_page"], width=300)
+            found = found.only(kinds[kind]) if kind in kinds else found
+        page = controls.page_of("map_page", len(found.names), of_layers.MOST_MAP_ROWS, "layers")
     heat = of_layers.step_map(found, role, measure, page, {tensor.name: tensor.label for tensor in view.everything})
     show.figure(
         heat,

@@ -12,7 +12,8 @@ from tensorlib.core.errors import UndecidedError
 from tensorlib.core.meaning import TASKS
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import number, plural
-from tensorlib.figures import colours, of_predictions
+from tensorlib.figures import colours, of_predictions, of_tokens
+from tensorlib.figures.kinds import Cards, Passages
 from tensorlib.figures.of_predictions import Scored
 from tensorlib.figures.panels import METRIC_TITLES, Look
 from tensorlib.figures.pixels import PRESETS, Normalisation
@@ -139,9 +140,15 @@ def scores_and_samples(view: View, triplet: Triplet, at: Tensor, found: Scored, 
     followed, look = _samples(view, triplet, at, look, found)
     if followed is not None and len(view.selection.history(at.name)) > 1:
         st.subheader(f"Sample {followed} through training")
-        arguments = view.selection.over_steps(), triplet, at.name, found.asked, replace(look, most_side=192), followed
-        strip = cached.get(of_predictions.through_training, *arguments, cached.PROGRESS)
-        steps = [card.step for card in strip.cards]
+        arguments = view.selection.over_steps(), triplet, at.name, found.asked
+        strip: Cards | Passages
+        if found.task == "tokens" and found.scores:
+            strip = cached.get(of_tokens.through_training, *arguments, followed, cached.PROGRESS)
+        else:
+            strip = cached.get(
+                of_predictions.through_training, *arguments, replace(look, most_side=192), followed, cached.PROGRESS
+            )
+        steps = [one.step for one in (strip.cards if isinstance(strip, Cards) else strip.passages)]
         now = steps.index(at.step) if at.step in steps else None
         show.figure(strip, "strip", size=88, selected=now, on_pick=lambda place: params.put(step=steps[place]))
 
@@ -228,7 +235,7 @@ def _samples(view: View, triplet: Triplet, at: Tensor, look: Look, found: Scored
         if len(cell) == 2:
             label = f"Show all, not {plural(len(order), 'sample')} of one cell"
             st.button(label, on_click=lambda: params.put(cell=None, samples_page=None), icon=":material/close:")
-        each = 4 if found.task in ("segmentation", "depth", "image") else 14
+        each = 4 if found.task in ("segmentation", "depth", "image", "tokens") else 14
         page = controls.page_of("samples_page", len(order), each, "samples")
     if found.slices:
         depth = controls.slider("Slice", "slice", ["worst", *map(str, range(found.slices))], "worst")
@@ -237,9 +244,12 @@ def _samples(view: View, triplet: Triplet, at: Tensor, look: Look, found: Scored
     followed = params.index("follow", found.size)
     if followed is None and shown:
         followed = shown[0]
-    cards = cached.get(
-        of_predictions.samples, view.run, triplet, at, found.asked, cached.Derived(found.scores), look, shown
-    )
+    arguments = view.run, triplet, at, found.asked
+    cards: Cards | Passages
+    if found.task == "tokens" and found.scores:
+        cards = cached.get(of_tokens.passages, *arguments, shown)
+    else:
+        cards = cached.get(of_predictions.samples, *arguments, cached.Derived(found.scores), look, shown)
     selected = shown.index(followed) if followed in shown else None
     show.figure(cards, "samples", selected=selected, on_pick=lambda place: params.put(follow=shown[place]))
     return followed, look

@@ -5,16 +5,17 @@ from dataclasses import replace
 
 import streamlit as st
 
-from tensorlib.analysis.weights import layers, measures
+from tensorlib.analysis.weights import adapters, layers, measures
 from tensorlib.analysis.weights.layers import LayerHealth
 from tensorlib.core.meaning import Role
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import listing, plural
-from tensorlib.figures import of_layers
+from tensorlib.figures import of_depths, of_layers
+from tensorlib.figures.kinds import Table
 from tensorlib.semantics.axes import channel_axis
-from tensorlib.ui import cached, controls, params, show
+from tensorlib.ui import cached, controls, params, runs, show
 from tensorlib.ui.view import View, describe, link, pick_tensor, toolbar
-from tensorlib.ui.views import overview
+from tensorlib.ui.views import depth, overview
 
 _TRENDS = {
     "Gradient norm": (Role.GRADIENT, "norm"),
@@ -24,26 +25,65 @@ _TRENDS = {
 _ONE_STEP = "This run has one step. Open a folder of checkpoints, a trial or a recording to follow weights over steps."
 
 
-def tree(view: View, weights: Sequence[Tensor]) -> None:
-    page = controls.page_of("layers_page", len(weights), show.MOST_ROWS // 2, "layers")
-    shown, limits = weights[page.start : page.stop], view.selection.thresholds
-    results = cached.get(layers.layer_health, shown, limits, cached.PROGRESS, doing="Reading weights")
+def layer_by_layer(view: View, weights: Sequence[Tensor]) -> None:
+    results = cached.get(of_layers.health_of, view.selection, cached.PROGRESS, doing="Reading weights")
     found = [result for result in results if isinstance(result, LayerHealth)]
-    with st.container(horizontal=True, gap="large", vertical_alignment="bottom"):
-        for label, total in layers.totals(found).items():
-            st.metric(label, f"{total:,}", width="content")
-    table = of_layers.layer_table(results, len(weights), view.step)
-    names = [row.get("weight") for row in table.cells]
-
-    def tick(row: int | None) -> None:
-        # The row of a parent module stands for its first weight.
-        params.put(tensor=None if row is None else next(filter(None, names[row:])))
-
-    ticked = names.index(params.get("tensor")) if params.get("tensor") in names else None
-    show.figure(table, "layers", size=480, selected=ticked, on_pick=tick)
-    notable = [layer for layer in found if layer.dead] or [layer for layer in found if layer.depthwise]
+    _totals(found)
+    if subjects := [one for one in depth.subjects(view) if one != "activations"]:
+        depth.section(view, subjects, "weights", with_lines=False)
+    ailing = of_layers.ailing_layers(found, view.step)
+    if ailing.cells:
+        st.subheader("Layers with dead channels")
+        _pickable(ailing, "ailing", 250)
+    notable = [row["weight"] for row in ailing.cells] or [layer.weight_name for layer in found if layer.depthwise]
     if matrices := [weight for weight in weights if weight.is_matrix]:
-        _channels(view, matrices, notable[0].weight_name if notable else None)
+        _channels(view, matrices, notable[0] if notable else None)
+    with toolbar():
+        st.subheader("All layers", width="stretch")
+        page = controls.page_of("layers_page", len(found), show.MOST_ROWS // 2, "layers")
+    _pickable(of_layers.layer_table(results, page, view.step), "layers", 480)
+
+
+def _totals(found: Sequence[LayerHealth]) -> None:
+    dead, depthwise = (sum(len(one.dead or ()) for one in found if one.depthwise or every) for every in (True, False))
+    part = f", {depthwise:,} of them depthwise" if depthwise else ""
+    with st.container(horizontal=True, gap="large", vertical_alignment="bottom"):
+        st.metric("Layers", f"{len(found):,}", width="content")
+        st.metric("Parameters", f"{sum(layer.parameters for layer in found):,}", width="content")
+        st.metric("Dead channels", f"{dead:,}{part}", help=of_layers.DEAD_MEANS, width="content")
+        if any(layer.silent is not None for layer in found):
+            silent = sum(len(layer.silent or ()) for layer in found)
+            st.metric("Never fire on the saved data", f"{silent:,}", help=of_layers.SILENT_MEANS, width="content")
+
+
+def _pickable(table: Table, key: str, size: int) -> None:
+    names = [row["weight"] for row in table.cells]
+    ticked = names.index(params.get("tensor")) if params.get("tensor") in names else None
+    show.figure(
+        table,
+        key,
+        size=size,
+        selected=ticked,
+        on_pick=lambda row: params.put(tensor=None if row is None else names[row]),
+    )
+
+
+def by_depth(view: View, weights: Sequence[Tensor]) -> None:
+    if subjects := depth.subjects(view):
+        depth.section(view, subjects, "weights")
+    else:
+        st.info("No layers repeat here, so there is nothing to fold.")
+
+
+def of_adapters(view: View, weights: Sequence[Tensor]) -> None:
+    base = runs.opened(params.get("base")) if params.get("base") else None
+    results = cached.get(adapters.adapters, view.run, adapters.first_factors(view.tensors), base, cached.PROGRESS)
+    heat, table = of_depths.of_adapters(results, view.step)
+    if base or any(row["base"] is None for row in table.cells):
+        controls.text("Base model", "base", placeholder="Its path, to see each change relative to its weight")
+    if heat:
+        show.figure(heat, "adapters_map")
+    show.figure(table, "adapters", size=400)
 
 
 def _channels(view: View, matrices: Sequence[Tensor], most_notable: str | None) -> None:

@@ -37,6 +37,14 @@ function format(value) {
   return size < 1e-3 || size >= 1e6 ? value.toExponential(4) : String(Number(value.toPrecision(6)));
 }
 
+function ring(context, x, y, radius, colour) {
+  for (const [strokeStyle, lineWidth] of [["#fff", 4.5], [colour, 2.5]]) {
+    Object.assign(context, { strokeStyle, lineWidth }).beginPath();
+    context.arc(x, y, radius, 0, 7);
+    context.stroke();
+  }
+}
+
 function drawLegend(context, legend, x, title) {
   context.textAlign = "left";
   const write = (text) => {

@@ -1,7 +1,7 @@
 const ROWS_PER_PANEL = 512; // Every row gets a pixel at least, so a long map is set in panels side by side.
 
 function draw(component) {
-  const { title, rows, columns, rowTitle, columnTitle, legend, writeValues, height, flagged } = component.data;
+  const { title, rows, columns, rowTitle, columnTitle, legend, writeValues, height, flagged, ringed, isSquare } = component.data;
   const values = floatsOf(component.data.values);
   const shortened = (text) => (text.length > 38 ? `…${text.slice(-37)}` : text);
 
@@ -13,11 +13,12 @@ function draw(component) {
       const widest = (labels) => Math.max(...labels.map((label) => context.measureText(shortened(label)).width));
       const panels = Math.ceil(rows.length / ROWS_PER_PANEL), perPanel = Math.ceil(rows.length / panels);
       const margin = widest(rows) + (rowTitle ? 30 : 10), panelWidth = width / panels;
-      const cellY = height ? height / rows.length : Math.max(Math.min(Math.floor(560 / perPanel), writeValues ? 32 : 18), 1);
-      const cellX = Math.min((panelWidth - margin - 14) / columns.length, writeValues ? 76 : 130);
+      const cellX = Math.min((panelWidth - margin - 14) / columns.length, isSquare ? 26 : writeValues ? 76 : 130);
+      const usual = isSquare ? Math.max(cellX, Math.min(13, 420 / rows.length)) : Math.max(Math.min(Math.floor(600 / perPanel), writeValues ? 32 : 18), 1);
+      const cellY = height ? height / rows.length : Math.min(usual, 700 / perPanel);
       const top = LEGEND_HEIGHT, bottom = top + perPanel * cellY;
       // Names are slanted rather than left out, where there is room for each.
-      const slant = isNaN(columns[0]) && cellX >= 12 && widest(columns) + 4 > cellX ? 0.8 * widest(columns) : 0;
+      const slant = columns.some(isNaN) && cellX >= 10 && widest(columns) + 4 > cellX ? 0.8 * widest(columns) : 0;
       return {
         height: bottom + 38 + slant,
         draw() {
@@ -43,6 +44,10 @@ function draw(component) {
               context.restore();
             }
             context.fillText(columnTitle, left + (columns.length * cellX) / 2, bottom + 29 + slant);
+          }
+          for (const [row, column] of ringed) {
+            const x = Math.floor(row / perPanel) * panelWidth + margin + (column + 0.5) * cellX, y = top + ((row % perPanel) + 0.5) * cellY;
+            ring(context, x, y, Math.max(Math.min(cellX, cellY) / 2 - 2, 5), "#e6002e");
           }
           if (writeValues && cellY >= 14 && cellX >= 17)
             values.forEach((value, at) => {

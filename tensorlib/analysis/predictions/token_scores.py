@@ -1,0 +1,170 @@
+"""How a model did at each place of its sequences, from its logits or from their digest."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorlib.analysis.predictions import forms
+from tensorlib.analysis.predictions.ends_as_arrays import Samples
+from tensorlib.analysis.predictions.forms import NO_CLASS, Answers
+from tensorlib.core.data import Array, Progress, is_integer, no_progress
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.meaning import Role
+from tensorlib.reduce.passes import as_float, take
+from tensorlib.semantics.ends import End
+
+GUESSES = 5
+_PROBE = 2**25  # Values.
+
+
+def labels_of(answers: Answers, shift: int) -> Array:
+    """Each at the place that predicts it."""
+    assert answers.target
+    target, labels = answers.target.end.first, answers.wanted_classes(answers.target.whole())
+    mask = target.beside(target.name.replace("input_ids", "attention_mask")) if target.role is Role.INPUT else None
+    if mask and mask.name != target.name and mask.has_values and mask.data.size == labels.size:
+        labels = np.where(mask.data.read().reshape(labels.shape) != 0, labels, NO_CLASS)
+    room = answers.prediction.lie.space[0] - labels.shape[1] + shift
+    return np.pad(labels[:, shift:], ((0, 0), (0, room)), constant_values=NO_CLASS)
+
+
+def _places(answers: Answers, options: Sequence[Array]) -> Iterator[tuple[Array, list[Array]]]:
+    """For some places at a time: what was predicted, and the loss under each of some flat arrays of labels."""
+    if digest := answers.prediction.end.digest:
+        ids, chances = (one.data.read().reshape(-1, one.shape[-1]) for one in digest)
+        yield (
+            np.where(np.isnan(chances[:, 0]), NO_CLASS, ids[:, 0]),
+            [_kept_losses(answers, ids, chances, one) for one in options],
+        )
+        return
+    done = 0
+    for rows in answers.prediction.rows():
+        own = [labels[done : done + len(rows)] for labels in options]
+        if answers.prediction.lie.width:
+            chances = forms.log_chances(rows)
+            yield forms.best(rows), [-chances[np.arange(len(rows)), labels.clip(0)] for labels in own]
+        else:
+            yes = np.full(len(rows), np.nan) if answers.threshold is None else answers.chances(rows[:, 0])
+            yield answers.predicted_classes(rows[:, 0]), [-np.log(np.where(labels, yes, 1 - yes)) for labels in own]
+        done += len(rows)
+
+
+def _kept_losses(answers: Answers, ids: Array, chances: Array, labels: Array) -> Array:
+    hits = ids == labels[:, None]
+    if not np.all(hits.any(1) | (labels < 0)):
+        raise TensorlibError(
+            f"Of {answers.prediction.end.name}, only the likeliest tokens and the recorded labels were kept. "
+            "Choose those as the target, or record without max_bytes."
+        )
+    return np.asarray(-chances[np.arange(len(ids)), hits.argmax(1)], np.float64)
+
+
+def of_each_place(answers: Answers, labels: Array, progress: Progress = no_progress) -> tuple[Array, Array]:
+    """What was predicted, and the loss."""
+    parts, done = [], 0
+    for predicted, (losses,) in _places(answers, [labels.ravel()]):
+        parts.append((predicted, losses))
+        progress(done := done + len(predicted), labels.size)
+    predicted, losses = (np.concatenate(own).reshape(labels.shape) for own in zip(*parts, strict=True))
+    return predicted, losses
+
+
+def shift_of(answers: Answers, given: End | None) -> tuple[int | None, str]:
+    """By how many places the labels lie ahead, and how that is known. None where nothing decides."""
+    assert answers.target
+    if answers.target.lie.space != answers.prediction.lie.space:
+        return 0, "they are one shorter than the scores"
+    options = [labels_of(answers, shift).ravel() for shift in (0, 1)]
+    predicted, losses, is_whole = _probe(answers, options)
+    options = [one[: len(predicted)] for one in options]
+    if is_whole and (shift := _by_own_loss(answers, options, losses)) is not None:
+        return shift, "that gives the model's own loss"
+    found = {_by_input(answers, given): "by the input", _by_scores(options, predicted, losses): "by the scores"}
+    found.pop(None, None)
+    return next(iter(found.items())) if len(found) == 1 else (None, "")
+
+
+def _probe(answers: Answers, options: list[Array]) -> tuple[Array, list[Array], bool]:
+    parts, done, has_loss = [], 0, bool(_own_losses(answers))
+    for predicted, losses in _places(answers, options):
+        parts.append((predicted, *losses))
+        done += len(predicted)
+        if not has_loss and done * answers.prediction.lie.width > _PROBE and np.sum(options[0][:done] >= 0) > 200:
+            break
+    predicted, *losses = map(np.concatenate, zip(*parts, strict=True))
+    return predicted, losses, done == len(options[0])
+
+
+def _own_losses(answers: Answers) -> list[float]:
+    logits = answers.prediction.end.first
+    losses = (logits.beside(name) for name in (f"{logits.name.rpartition('/')[0]}/loss", "loss"))
+    return [float(as_float(loss.data.read()).item()) for loss in losses if loss and loss.is_scalar]
+
+
+def _by_own_loss(answers: Answers, options: list[Array], losses: list[Array]) -> int | None:
+    means = [
+        loss[labels >= 0].sum() / max(np.sum(labels >= 0), 1) for labels, loss in zip(options, losses, strict=True)
+    ]
+    for own in _own_losses(answers):
+        gaps = [abs(mean - own) for mean in means]
+        if min(gaps) < min(0.01 * abs(own), max(gaps) / 20):
+            return gaps.index(min(gaps))
+    return None
+
+
+def _by_input(answers: Answers, given: End | None) -> int | None:
+    """A causal model is given its own input for labels."""
+    assert answers.target
+    if (
+        given is None
+        or given.is_a_folder
+        or given.shape != answers.target.end.shape
+        or not is_integer(given.first.dtype)
+    ):
+        return None
+    tokens, labels = Samples(given, answers.target.lie).whole(), labels_of(answers, 0)
+    return int(np.all(tokens[labels >= 0] == labels[labels >= 0]))
+
+
+def _by_scores(options: list[Array], predicted: Array, losses: list[Array]) -> int | None:
+    """The shift under which the model does clearly better."""
+    both = (options[0] >= 0) & (options[1] >= 0)
+    if both.sum() < 0.5 * np.sum(options[0] >= 0):  # Scattered labels are those of masked tokens.
+        return 0
+    gains = losses[0].clip(max=50) - losses[1].clip(max=50)
+    if np.isnan(gains).all():
+        gains = 1.0 * (predicted == options[1]) - (predicted == options[0])
+    gains = gains[both & np.isfinite(gains)]
+    return (
+        int(gains.mean() > 0)
+        if len(gains) > 1 and abs(gains.mean()) > 4 * gains.std() / math.sqrt(len(gains))
+        else None
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Guesses:
+    """For each place of one sequence."""
+
+    ids: Array  # The likeliest first.
+    chances: Array
+    losses: Array
+
+
+def guesses_of(answers: Answers, sample: int, labels: Array) -> Guesses:
+    if digest := answers.prediction.end.digest:
+        ids, chances = (take(one.data, 0, [sample])[0] for one in digest)
+        return Guesses(ids[:, :GUESSES], np.exp(chances[:, :GUESSES]), _kept_losses(answers, ids, chances, labels))
+    scores = answers.prediction.one(sample)
+    if not answers.prediction.lie.width:
+        predicted = answers.predicted_classes(scores)
+        return Guesses(predicted[:, None], np.ones((len(labels), 1)), np.where(predicted == labels, 0, np.inf))
+    parts = []
+    for start in range(0, len(scores), 32):
+        chances = forms.log_chances(scores[start : start + 32])
+        ids = np.argpartition(-chances, range(min(GUESSES, chances.shape[1])), 1)[:, :GUESSES]
+        losses = -chances[np.arange(len(chances)), labels[start : start + 32].clip(0)]
+        parts.append((ids, np.exp(np.take_along_axis(chances, ids, 1)), losses))
+    return Guesses(*map(np.concatenate, zip(*parts, strict=True)))

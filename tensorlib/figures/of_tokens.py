@@ -1,0 +1,110 @@
+"""Sequences as text, coloured by each token's loss."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tensorlib.analysis.embeddings import vocabulary
+from tensorlib.analysis.predictions import scoring, settling, token_scores
+from tensorlib.analysis.predictions.ends_as_arrays import Samples
+from tensorlib.analysis.predictions.forms import Answers, Asked
+from tensorlib.core.data import Progress, no_progress
+from tensorlib.core.errors import TensorlibError
+from tensorlib.core.meaning import Subrole
+from tensorlib.core.run import Run, evenly
+from tensorlib.core.selection import Selection
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import number
+from tensorlib.figures.kinds import Passage, Passages, Title, Token, remarks_of, thinning_remark, unread_remarks
+from tensorlib.reduce import reductions
+from tensorlib.semantics.arrangements import Lie
+from tensorlib.semantics.ends import End, Triplet, is_of_tokens
+
+_MOST_TOKENS, _MOST_STEPS = 2048, 8
+_CUT = f"Only the first {_MOST_TOKENS:,} tokens of a sequence are shown."
+
+
+def _passage(run: Run, answers: Answers, given: End | None, sample: int, heading: str) -> Passage:
+    shift = answers.asked.shift or 0
+    labels = token_scores.labels_of(answers, shift)[sample]
+    with np.errstate(all="ignore"):
+        guesses = token_scores.guesses_of(answers, sample, labels)
+    words, context = vocabulary.words_of_run(run), None
+    # An encoder's input is another text than the labels, even where it is as long.
+    if given and is_of_tokens(given) and given.shape == (answers.count, len(labels)):
+        context = Samples(given, Lie(given.shape, 0, None)).one(sample).tolist()
+
+    def name(label: int) -> str:
+        return answers.class_name(label) if answers.class_names else f" {label}"
+
+    def given_at(place: int) -> str:
+        return (
+            ""
+            if context is None
+            else words[context[place]]
+            if 0 <= context[place] < len(words)
+            else f" {context[place]}"
+        )
+
+    tags_words = context is not None and answers.classes < len(words) / 2
+    tokens = [Token(given_at(0))] if shift and context else []
+    for at, label in enumerate(labels[: len(labels) - shift][:_MOST_TOKENS].tolist()):
+        if label >= 0:
+            top = list(zip(map(name, guesses.ids[at].tolist()), guesses.chances[at].tolist(), strict=True))
+            text = f"{given_at(at)}/{name(label).strip()}" if tags_words else name(label)
+            tokens.append(Token(text, float(guesses.losses[at]), top))
+        elif context and context[at + shift :] != [context[-1]] * (len(context) - at - shift):  # It isn't padding.
+            tokens.append(Token(given_at(at + shift)))
+    scored = [token.loss for token in tokens if token.loss is not None]
+    said = (
+        f" · loss {number(float(np.mean(guesses.losses[labels >= 0])), 3)}"
+        if scored and answers.prediction.lie.width
+        else ""
+    )
+    return Passage(sample, answers.prediction.end.first.step, heading + said, tokens)
+
+
+def _most_loss(classes: int) -> float:
+    """That of guessing evenly."""
+    return math.log(max(classes, 2))
+
+
+def passages(run: Run, triplet: Triplet, at: Tensor, asked: Asked, samples: Sequence[int]) -> Passages:
+    prediction, target, given = scoring.ends_of(run, triplet, at)
+    answers = settling.settle(run, prediction, target, given, asked)
+    if target is None or answers.task != "tokens" or not all(0 <= sample < answers.count for sample in samples):
+        raise TensorlibError(f"{prediction.name} isn't of tokens with labels, or lacks that sample. Choose another.")
+    return Passages(
+        title=Title.over(
+            prediction.name, f"tokens of sample {samples[0]}" if len(samples) == 1 else "tokens", [at.step]
+        ),
+        passages=tuple(_passage(run, answers, given, sample, f"sample {sample}") for sample in samples),
+        most_loss=_most_loss(answers.classes),
+        remarks=remarks_of(*answers.assumptions, _CUT if answers.prediction.lie.space[0] > _MOST_TOKENS else None),
+    )
+
+
+def through_training(
+    selection: Selection, triplet: Triplet, name: str, asked: Asked, sample: int, progress: Progress = no_progress
+) -> Passages:
+    history = selection.history(name)
+    results = reductions.for_each(
+        lambda at: passages(selection.run, triplet, at, asked, [sample]), evenly(history, _MOST_STEPS), progress
+    )
+    found = [result for result in results if isinstance(result, Passages)]
+    shown = [one.passages[0] for one in found]
+    caveat = "This is a position in each step's batch, which may hold other texts from step to step."
+    return Passages(
+        title=Title.over(triplet.prediction, f"tokens of sample {sample}", [one.step for one in shown]),
+        passages=tuple(
+            replace(one, heading=one.heading.replace(f"sample {sample}", f"step {one.step:,}")) for one in shown
+        ),
+        most_loss=found[0].most_loss if found else 1,
+        remarks=remarks_of(
+            None if history[-1].subrole is Subrole.FIXED_SAMPLE else caveat,
+            thinning_remark(len(results), len(history)),
+            *unread_remarks(results),
+        ),
+    )

@@ -1,0 +1,67 @@
+"""Attention: all layers by heads, one head enlarged, and a layer's heads over steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import streamlit as st
+
+from tensorlib.analysis import heads
+from tensorlib.core.meaning import AxisKind
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import number
+from tensorlib.figures import of_attention, of_tiles
+from tensorlib.figures.colours import Scale
+from tensorlib.figures.of_tiles import Slice
+from tensorlib.semantics.axes import axes_of
+from tensorlib.ui import cached, controls, params, show
+from tensorlib.ui.markdown import code
+from tensorlib.ui.view import View, pick_tensor, toolbar
+
+_MOST_TILES = 64
+
+
+def section(view: View, tensors: Sequence[Tensor]) -> None:
+    with toolbar():
+        tensor = pick_tensor(tensors, label="Layer")
+        axes = axes_of(tensor)
+        count = 1 if (along := axes.find(AxisKind.HEAD)) is None else tensor.shape[along]
+        head = controls.select("Head", "head", range(count), width=90)
+        samples = range(heads.sample_count(tensor))
+        sample = controls.select("Sample", "sample", samples, width=90) if len(samples) > 1 else 0
+        starts = range(0, tensor.shape[axes.kinds.index(AxisKind.KEY)], of_attention.WINDOW)
+        window = controls.select("From token", "window", ["all", *map(str, starts)], width=110) if starts[1:] else "all"
+        maps = cached.get(of_attention.every_head, tensors, sample, cached.PROGRESS, doing="Reading every head")
+        measure = controls.segments("Measure", "measure", list(maps), label_visibility="collapsed")
+    row = tensors.index(tensor)
+    left, right = st.columns([2, 3], gap="medium")
+    with left:
+        st.markdown("**Every head**")
+        show.figure(
+            replace(maps[measure], ringed=((row, head),)),
+            "every_head",
+            on_pick=lambda cell: params.put(tensor=tensors[cell[0]].name, head=cell[1]),
+            hint="Click a head to enlarge it.",
+        )
+    with right:
+        facts = [
+            f"{title} {number(float(one.values[row, head]), 3)}"
+            for title, one in maps.items()
+            if not one.absent[row, head]
+        ]
+        st.markdown(" · ".join([f"**Head {head}**", *facts]))
+        start = None if window == "all" else int(window)
+        show.figure(cached.get(of_attention.one_head, view.run, tensor, sample, head, start), "one_head")
+    if count > 1:
+        st.markdown(f"**The heads of** {code(tensor.label)}")
+        first = head - head % _MOST_TILES
+        shown = list(range(first, min(first + _MOST_TILES, count)))
+        scale = cached.get(of_tiles.scale_of, [tensor])
+        grid = cached.get(
+            of_tiles.grid, view.run, tensor, Slice(sample), shown, Scale(0, scale.high), view.selection.thresholds
+        )
+        show.figure(grid, "heads", selected=head, size=96, on_pick=lambda picked: params.put(head=picked))
+    if len(history := view.selection.history(tensor.name)) > 1:
+        lines = cached.get(
+            of_attention.over_steps, history, sample, measure, cached.PROGRESS, doing="Reading every step"
+        )
+        show.figure(lines, "heads_over_steps", heading=f"{measure.capitalize()} over steps")

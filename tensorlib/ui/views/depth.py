@@ -1,0 +1,66 @@
+"""A deep model at a glance: its kinds of layer by depth."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import streamlit as st
+
+from tensorlib.analysis.weights import depths, trends
+from tensorlib.figures import of_depths
+from tensorlib.ui import cached, controls, show
+from tensorlib.ui.view import View, go, toolbar
+
+_ALL = "all kinds"
+_MOST_LINES = 24
+
+
+def subjects(view: View) -> list[str]:
+    """What can be shown by depth. There is nothing where no layers repeat."""
+    return cached.get(depths.subjects_in, view.selection)
+
+
+def section(view: View, offered: Sequence[str], default: str, with_lines: bool = True) -> None:
+    bar = toolbar()
+    with bar:
+        st.subheader("By depth" if offered[1:] else f"{offered[0].capitalize()} by depth", width="stretch")
+        usual = default if default in offered else offered[0]
+        how: dict[str, Any] = {"clears": ["kinds_shown", "experts"], "label_visibility": "collapsed"}
+        subject = controls.segments("Of", "depth_of", offered, usual, **how) if offered[1:] else usual
+        measure = trends.MEASURES[0]
+        if subject != "update ratio":
+            measure = controls.select(
+                "Measure", "depth_figure", trends.MEASURES[:3], label_visibility="collapsed", width=180
+            )
+    found = cached.get(depths.profile, view.selection, subject, measure, cached.PROGRESS, doing="Reading every block")
+    if not found.cells:
+        st.caption("None of them can be measured at this step.")
+        return
+
+    def open_it(name: str) -> None:
+        go("activations" if subject == "activations" else "histograms", tensor=name)
+
+    kind = _ALL
+    if of_experts := of_depths.kinds_of_experts(found):
+        with bar:
+            kind = controls.select("Experts", "experts", [_ALL, *of_experts], label_visibility="collapsed", width=230)
+    heat = (
+        of_depths.kinds_by_depth(found, subject, measure)
+        if kind == _ALL
+        else of_depths.experts_by_depth(found, subject, measure, kind)
+    )
+    names = heat.tensors
+    assert names is not None
+    show.figure(
+        heat,
+        "depth_map",
+        on_pick=lambda cell: open_it(names[cell[0], cell[1]]),
+        hint="Click a cell to open its tensor.",
+    )
+    if with_lines and kind == _ALL:
+        kinds = list(heat.down.texts)
+        chosen = controls.several(
+            "Lines", "kinds_shown", kinds, placeholder="Lines of all kinds", label_visibility="collapsed"
+        )
+        if not chosen and len(kinds) > _MOST_LINES:
+            st.caption(f"These are the first {_MOST_LINES} of {len(kinds)} kinds. Choose others above.")
+        show.figure(of_depths.lines_of(heat, chosen or kinds[:_MOST_LINES]), "depth_lines", on_pick=open_it)
