@@ -8,7 +8,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ["kernels", "trial", "pictures", "recorder", "launch", "large", "long", "visitors", "faults"]
+NAMES = [
+    "commands",
+    "live",
+    "kernels",
+    "trial",
+    "pictures",
+    "recorder",
+    "launch",
+    "large",
+    "long",
+    "visitors",
+    "faults",
+]
 
 compileall.compile_dir(Path(__file__).parents[1] / "tensorlib", quiet=1)  # As installing does, and did for the peers.
 print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")

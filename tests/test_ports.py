@@ -236,7 +236,7 @@ def test_a_dynamically_quantised_state_dict(tmp_path):
     torch.save(quantised.state_dict(), tmp_path / "int8.pt")
     result = tensorlib.compare(model.state_dict(), tmp_path / "int8.pt")
     noise = (quantised[2].weight().dequantize() - model[2].weight).norm() / model[2].weight.norm()
-    assert (result.furthest, result.only_in_a) == ("2.weight", [])
+    assert (result.furthest, result.only_in_a, result.only_in_b) == ("2.weight", [], [])
     assert {pair.name: pair.error for pair in result.pairs}["2.weight"] == pytest.approx(noise.item(), rel=1e-4)
 
 
@@ -248,3 +248,33 @@ def test_a_real_quantised_onnx_model():
     assert result.furthest == "embeddings.position_embeddings.weight"
     assert result.summary[0].endswith("(15.3 dB).")
     assert sum("dequantised" in pair.note for pair in result.pairs) == 39
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo("f4").min])
+def test_a_mask_hides_no_error_in_the_scores_that_it_leaves(fill):
+    scores, hidden = rng.standard_normal((4, 16, 16), np.float32), np.triu(np.ones((16, 16), bool), 1)
+    (pair,) = tensorlib.compare(
+        *({"scores": np.where(hidden, np.float32(fill), scale * scores)} for scale in (1, 8))
+    ).pairs
+    assert (pair.close, pair.error) == (False, pytest.approx(7))
+
+
+def test_a_missing_batch_axis_is_only_a_layout():
+    values = rng.normal(size=(8, 8))
+    assert tensorlib.compare({"out": values[None]}, {"out": values}).summary[0].startswith("They differ in layout")
+    assert tensorlib.compare({"out": values[None]}, {"out": values}, ignore_layout=True).verdict == "equal"
+
+
+def test_few_outputs_show_no_jump():
+    values = torch.randn(8, 64)
+    result = tensorlib.compare({"features": values}, {"features": (values + 0.08 * torch.randn(8, 64)).bfloat16()})
+    assert (result.suspect, "So few outputs" in " ".join(result.summary)) == (None, True)
+
+
+def test_what_a_model_returns_first_was_computed_last():
+    states = list(rng.normal(size=(5, 4, 8)))
+    broken = [state + 0.5 * (at > 2) for at, state in enumerate(states)]
+    assert (
+        tensorlib.compare(*({"logits": own[-1], "hidden_states": own} for own in (states, broken))).suspect
+        == "hidden_states/3"
+    )

@@ -172,6 +172,36 @@ CASES = {
     "one depth map": ({"target": DEPTHS[0], "prediction": METRES[0]}, "depth", of_depths(DEPTHS[0], METRES[0])),
     "millimetres": ({"depth": MILLIMETRES, "pred": METRES, "rgb": MAPS[:, :3]}, "depth", of_depths(DEPTHS, METRES)),
     "pictures": ({"target": MAPS[:, :3], "output": MAPS[:, :3] + 1}, "image", {"mae": 1}),
+    "three sentiments": (
+        {"y_true": IDS % 3 - 1, "y_pred": LOGITS.argmax(1) % 3 - 1},
+        "classification",
+        of_classes(IDS % 3, LOGITS.argmax(1) % 3),
+    ),
+    "digits as text": (
+        {"labels": (3 * IDS).astype(str), "logits": np.eye(13)[3 * IDS] * 9},
+        "classification",
+        {"accuracy": 1},
+    ),
+    "greys": (
+        {"gt_masks": (MASKS * 85).astype("u1"), "pred_masks": (MASKS.clip(0, 2) * 85).astype("u1")},
+        "segmentation",
+        of_masks(MASKS, MASKS.clip(0, 2)),
+    ),
+    "bytes and shares": (
+        {"target": (MAPS[:, :3] * 9 + 99).astype("u1"), "output": (MAPS[:, :3] * 9 + 99).astype("u1") / 255},
+        "image",
+        {"mae": 0},
+    ),
+    "numbered batches": (
+        {f"{end}_{at}": own[at::3] for end, own in (("pred", LOGITS), ("gt", IDS)) for at in range(3)},
+        "classification",
+        RIGHT,
+    ),
+    "padded tags": (
+        {"labels": TOKENS * (PADDED >= 0), "attention_mask": PADDED >= 0, "logits": 9 * np.eye(50)[TOKENS]},
+        "tokens",
+        {"accuracy": 1},
+    ),
     "causal": ({"labels": PADDED, "logits": NEXT}, "tokens", of_tokens(NEXT[:, :-1], PADDED[:, 1:])),
     "already shifted": (
         {"labels": PADDED[:, 1:], "logits": NEXT[:, :-1]},
@@ -190,7 +220,7 @@ CASES = {
 def assert_scored(result, task, expected):
     assert result.status == 0, result.err
     assert result.json["task"] == task
-    assert {key: result.json["metrics"][key] for key in expected} == pytest.approx(expected, rel=1e-5)
+    assert {key: result.json["metrics"][key] for key in expected} == pytest.approx(expected, rel=1e-5, abs=1e-9)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -228,6 +258,12 @@ def test_without_flags(case, cli, tmp_path):
             ["--depth-scale", "256"],
             "depth",
             of_depths((DEPTHS * 256).astype("u2") / 256, METRES),
+        ),
+        (
+            {"y_true": IDS * 40, "y_pred": IDS * 40 + 1 + IDS % 2},
+            ["--task", "regression"],
+            "regression",
+            of_numbers(IDS * 40, IDS * 40 + 1 + IDS % 2),
         ),
         ({"target": DEPTHS / 9, "prediction": METRES / 9}, ["--task", "depth"], "depth", of_depths(DEPTHS, METRES)),
     ],
@@ -296,3 +332,24 @@ def test_a_large_set_is_scored_in_pieces(cli, tmp_path):
     logits[np.arange(5000), labels] += 3
     save_all(tmp_path, {"labels": labels, "logits": np.asfortranarray(logits)})
     assert_scored(cli("score", tmp_path, "--json"), "classification", of_classes(labels, logits.argmax(1)))
+
+
+def test_an_archive_for_each_sample(cli, tmp_path):
+    for at, (mask, logits) in enumerate(zip(MASKS, MAP_LOGITS, strict=True)):
+        np.savez(tmp_path / f"{at:04}.npz", mask=mask, pred=logits.argmax(0))
+    assert_scored(cli("score", tmp_path, "--json"), "segmentation", of_masks(MASKS, MAP_LOGITS.argmax(1)))
+
+
+@pytest.mark.parametrize("form", [lambda values: list(torch.tensor(values).split(64)), lambda values: values.tolist()])
+def test_lists_in_a_checkpoint(form, cli, tmp_path):
+    torch.save({"logits": form(LOGITS), "labels": form(IDS)}, tmp_path / "out.pt")
+    assert_scored(cli("score", tmp_path / "out.pt", "--json"), "classification", RIGHT)
+
+
+def test_ids_that_would_give_a_plausible_score_are_refused(cli, tmp_path):
+    colours = np.array([[0, 0, 0], [128, 0, 0], [0, 128, 0], [128, 128, 0]], "u1")
+    assert (
+        "colours"
+        in cli("score", save_all(tmp_path / "a", {"gt_masks": colours[MASKS], "pred_masks": colours[MASKS]})).err
+    )
+    assert "top 5" in cli("score", save_all(tmp_path / "b", {"labels": IDS, "preds": np.argsort(-LOGITS)})).err

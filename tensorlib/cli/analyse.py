@@ -190,6 +190,10 @@ def score(options: Namespace) -> int:
     with progress_bar("Scoring") as progress:
         scores = metrics.score(answers, progress).metrics
     notes = scoring.described(answers)
+    if len(saves := selection.history(at.name)) > 1:
+        notes.append(
+            f"This is step {at.step:,} alone, of {len(saves):,} at which it was saved. For another, pass --step."
+        )
     if others := [other for other in guesses if other != name and not options.prediction]:
         notes.append(f"For another prediction, pass --prediction: {listing(others, 4)}.")
     if options.json:

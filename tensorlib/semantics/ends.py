@@ -1,6 +1,7 @@
 """Which tensors are a model's input, its target and its prediction."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,9 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.semantics.axes import Axes, Basis, axes_of
 from tensorlib.semantics.names import words_of
 
+_PART = re.compile(
+    r"((?:batch|rank|shard|chunk|sample|^preds?|^gt|^labels?|^logits|^targets?|^masks?)[_-]?)[0-9]+(?![a-z])"
+)
 _LEAST_VOCABULARY = 50
 _SETS = {"train": "train", "training": "train", "test": "test", **dict.fromkeys(["val", "valid", "validation"], "val")}
 # Such names could be anything, but beside a prediction they are its other ends.
@@ -25,10 +29,11 @@ _LIKELY = {
 
 @dataclass(frozen=True)
 class End:
-    """One tensor, or a folder with a tensor for each sample or batch."""
+    """One tensor, or a folder of them: several that are numbered, each with a sample or a batch."""
 
     name: str
     tensors: tuple[Tensor, ...]
+    of_batches: bool = False  # Whether each of several tensors has many samples.
 
     @property
     def first(self) -> Tensor:
@@ -40,7 +45,7 @@ class End:
 
     @property
     def has_one_to_a_file(self) -> bool:
-        return self.is_a_folder and not ("batch" in self.first.name.lower() and self.first.shape)
+        return self.is_a_folder and not self.of_batches
 
     @property
     def shape(self) -> Shape:
@@ -109,23 +114,44 @@ def ends_among(run: Run, tensors: Sequence[Tensor]) -> dict[str, End]:
         for t in (*tensors, *texts)
         if ((t.has_values and t.data.size) or digest_of(t)) and not t.role.is_parameter_shaped
     ]
-    folders: dict[str, list[Tensor]] = {}
-    for tensor in readable:
+    return _folders_among(readable) | {tensor.name: End(tensor.name, (tensor,)) for tensor in readable}
+
+
+def _folders_among(tensors: Sequence[Tensor]) -> dict[str, End]:
+    groups: dict[str, list[Tensor]] = {}
+    for tensor in (tensor for tensor in tensors if tensor.entry.position is None):  # A recording numbers outputs.
         folder, _, leaf = tensor.name.rpartition("/")
         if folder and re.search("[0-9]", leaf):
-            folders.setdefault(folder, []).append(tensor)
+            groups.setdefault(f"{folder}/", []).append(tensor)
+        elif tensor.role.is_at_an_end and _PART.search(tensor.name):
+            groups.setdefault(_PART.sub(r"\1*", tensor.name, 1), []).append(tensor)
+    groups = {
+        name: own for name, own in groups.items() if len(own) > 1 and len({(len(t.shape), t.role) for t in own}) == 1
+    }
+    numbers = Counter(tuple(number_in(t.name) for t in own) for own in groups.values())
+    are_batches = hold_batches([own[0].shape for own in groups.values() if own[0].role.is_at_an_end])
     ends = {}
-    for folder, own in folders.items():
-        # The several outputs of one call lie in one file.
-        if (
-            len(own) > 1
-            and len({t.entry.file or t.files[0].name for t in own}) == len(own)
-            and len({len(t.shape) for t in own}) == 1
-        ):
-            ends[f"{folder}/"] = End(f"{folder}/", tuple(own))
-    gathered = {tensor for end in ends.values() for tensor in end.tensors}
-    alone = {tensor.name: End(tensor.name, (tensor,)) for tensor in readable}
-    return ends | {name: end for name, end in alone.items() if end.first not in gathered} | alone
+    for name, own in groups.items():
+        has_own_files = name.endswith("/") and len({t.entry.file or t.files[0].name for t in own}) == len(own)
+        # Numbered predictions beside one target are several models' answers.
+        if has_own_files or numbers[tuple(number_in(t.name) for t in own)] > 1:
+            is_named = re.search("batch|rank|shard|chunk", own[0].name.lower()) is not None
+            ends[name] = End(name, tuple(own), bool(own[0].shape) and (is_named or are_batches))
+    return ends
+
+
+def number_in(name: str) -> tuple[str, ...]:
+    """What the files of one sample have in common."""
+    leaf = name.rpartition("/")[2]
+    return tuple(digits.lstrip("0") for digits in re.findall("[0-9]+", leaf if re.search("[0-9]", leaf) else name))
+
+
+def hold_batches(shapes: Sequence[Shape]) -> bool:
+    """Of one tensor from each end. Pictures share their height too, but also their width."""
+    if not all(shapes) or len({shape[0] for shape in shapes}) != 1 or shapes[0][0] == 1:
+        return False
+    ranks = set(map(len, shapes))
+    return max(ranks) > 3 or (1 in ranks and len(ranks) > 1)
 
 
 def ends_beside(run: Run, tensor: Tensor) -> dict[str, End]:
@@ -151,7 +177,8 @@ def triplets_among(ends: dict[str, End]) -> list[Triplet]:
 
 def _whole(ends: dict[str, End]) -> list[End]:
     """Without the single files of folders."""
-    return [end for name, end in ends.items() if end.is_a_folder or f"{name.rpartition('/')[0]}/" not in ends]
+    gathered = {tensor for end in ends.values() if end.is_a_folder for tensor in end.tensors}
+    return [end for end in ends.values() if end.is_a_folder or end.first not in gathered]
 
 
 def are_of_one_batch(a: Tensor, b: Tensor) -> bool:
@@ -164,10 +191,10 @@ def _set_of(end: End) -> str | None:
 
 
 def triplet_around(prediction: End, ends: dict[str, End], target_name: str | None = None) -> Triplet:
-    is_a_single_file = not prediction.is_a_folder and f"{prediction.name.rpartition('/')[0]}/" in ends
+    whole = _whole(ends)
     others = [
         end
-        for end in (ends.values() if is_a_single_file else _whole(ends))
+        for end in (whole if prediction in whole else ends.values())
         if end is not prediction
         and are_of_one_batch(end.first, prediction.first)
         and (end.first.step in (prediction.first.step, None))

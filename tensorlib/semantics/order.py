@@ -11,6 +11,7 @@ from tensorlib.core.text import natural_key
 from tensorlib.semantics.names import words_of
 from tensorlib.semantics.network import network_of
 
+_RESULTS = ("logits", "last_hidden_state", "pooler_output", "probs")
 _FIRST = re.compile(
     r"(input|x|pixel values|input ids|(word |token |patch )?embed(ding)?s?( tokens)?|stem)( out(put)?)?"
 )
@@ -46,12 +47,14 @@ def order_of(tensors: Sequence[Tensor]) -> Order:
     if all(t.entry.is_in_saved_order and t.entry.file == listed[0].entry.file for t in listed) and _is_plausible(
         listed
     ):
-        return Order(_parts_first(listed), "the order in which they were saved")
+        # What a model returns has its result first, and its hidden states after that.
+        ends_last = sorted(_parts_first(listed), key=lambda tensor: tensor.name in _RESULTS)
+        return Order(ends_last, "the order in which they were saved")
     by_time = sorted(listed, key=lambda tensor: (tensor.files[0].modified, natural_key(tensor.name)))
     if _times_tell(by_time) and _is_plausible(by_time):
         return Order(_parts_first(by_time), "the times at which their files were written")
     by_name = _by_names(listed)
-    return Order(by_name, "the numbers in their names") if by_name else Order(listed, "")
+    return Order(by_name, "their names") if by_name else Order(listed, "")
 
 
 def _place_in_its_network(tensor: Tensor) -> float:

@@ -97,6 +97,8 @@ def _of_maps(prediction: Traits, target: Traits, given: End | None) -> list[str]
         return ["segmentation" if target.sums_to_one else "regression"]
     if target.low < 0 and not (target.low == -1 and target.high > 1):  # Some data sets mark holes with -1.
         return ["image" if target.is_smooth else "regression"]
+    if not target.is_smooth and len(target.shape) == 3 and 2 * min(target.shape[1:]) < min(max(target.shape[1:]), 32):
+        return ["regression"]
     if given and _has_colours(tuple(size for size in given.shape if size > 1)):
         return ["depth"]
     if given and sorted(given.shape) == sorted(target.end.shape):

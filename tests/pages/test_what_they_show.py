@@ -175,13 +175,13 @@ def test_a_frozen_weight_is_proved_by_its_updates():
     assert [step for step, ratio in zip(line.xs, line.ys, strict=True) if ratio == 0][:3] == [800, 1000, 1200]
 
 
-def test_weight_health_counts_depthwise_channels_apart(tmp_path):
+def test_weight_health_counts_depthwise_channels_as_a_part(tmp_path):
     weights = {"conv.weight": np.ones((4, 2, 3, 3)), "dw.weight": np.ones((8, 1, 3, 3)), "conv.bias": np.arange(4)}
     weights["conv.weight"][1], weights["dw.weight"][[2, 5]] = 0, 0
     app = opened("weight_health", run=saved(tmp_path, **weights))
 
     totals = {metric.label: metric.value for metric in app.main.metric}
-    assert totals == {"Layers": "2", "Parameters": "148", "Dead channels": "1", "Dead depthwise channels": "2"}
+    assert totals == {"Layers": "2", "Parameters": "148", "Dead channels": "3, 2 of them depthwise"}
     assert column(app.figures["layers"], "bias max") == [3, None]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tensorlib.analysis.compare import difference, explaining, jumps, pairing
 from tensorlib.analysis.compare.jumps import Error, Judgement, Part
 from tensorlib.analysis.compare.pairing import Pairing, Rules, Side
-from tensorlib.analysis.compare.result import Comparison, Pair, unpaired
+from tensorlib.analysis.compare.result import Comparison, Pair, is_in_another_layout, unpaired
 from tensorlib.core.data import Progress, no_progress
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.meaning import Role
@@ -99,7 +99,7 @@ def _judged(found: Comparison, errors: list[Error], paired: Pairing, ignore_layo
                 break
     furthest = max((at for at in own if errors[at].size > 0), key=lambda at: errors[at].size, default=None)
     has_gaps = bool(unpaired(found)) or any(item.is_a_gap for item in found.skipped)
-    is_turned = any(pair.axes and not pair.close for pair in found.pairs) and not ignore_layout
+    is_turned = any(is_in_another_layout(pair) for pair in found.pairs) and not ignore_layout
     is_sound = judgement.is_rounding and not (has_gaps or is_turned)
     found = replace(
         found,
@@ -123,11 +123,12 @@ def _measured(a: Tensor, b: Tensor, is_output: bool, tolerance: Tolerance) -> tu
     part, size = Part.OUTPUTS if is_output else _PARTS.get(a.role, Part.OTHER), _relative_error(found)
     if a.role is Role.BUFFER and a.frame.mode != "train":  # In training, a pass has just updated it.
         part = Part.WEIGHTS
+    in_another_layout = found.axes is not None or (a.shape != b.shape and found.max_abs is not None)
     pair = Pair(
         a.name,
         b.name,
         b.step if a.step is None else a.step,
-        close=found.close and (found.axes is None or tolerance.ignore_layout),
+        close=found.close and (not in_another_layout or tolerance.ignore_layout),
         **{key: getattr(found, key) for key in _MEASURES},
         note=" ".join(filter(None, [note or _note_on(found, a, b), *_origins(a, "A"), *_origins(b, "B")])),
         other_step=b.step,
@@ -157,6 +158,8 @@ def _note_on(found: difference.Difference, a: Tensor, b: Tensor) -> str:
     if found.permuted_axis is not None:
         things = ("rows", "columns")[found.permuted_axis] if len(a.shape) == 2 else "slices"
         return f"B has the same {things} (axis {found.permuted_axis}), merely permuted."
+    if a.shape != b.shape and found.max_abs is not None:
+        return f"Compared in one layout: the shapes are {shape_text(a.shape)} and {shape_text(b.shape)}."
     return "" if a.shape == b.shape else f"The shapes differ: {shape_text(a.shape)} and {shape_text(b.shape)}."
 
 

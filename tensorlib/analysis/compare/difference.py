@@ -15,12 +15,13 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.reduce.engine import THREADS, parallel
 from tensorlib.reduce.passes import as_float
 from tensorlib.reduce.reductions import cached_on_disk
-from tensorlib.sources.io.arrays import Transposed
+from tensorlib.sources.io.arrays import Reshaped, Transposed
 
 _PIECE = 2**16  # Small enough for its temporaries to stay in cache.
 MOST_TRANSPOSED = 2**26  # Values; a transposition is held whole.
 _MOST_ORDERS = 24
 _SAMPLE = 4096
+LEAST_FILL = 9000.0
 # Relative tolerance, and the spacing of the type near zero. Narrow types get twice their rounding error, and wide
 # ones room for sums taken in another order.
 _TOLERANCES = {
@@ -68,7 +69,11 @@ class Difference:
 def difference(a: Tensor, b: Tensor, rtol: float | None, atol: float | None) -> Difference:
     """As they lie, or with B's axes in another order where the shapes need that or it makes the two agree."""
     roundings = [rounding_of(a.data), rounding_of(b.data)]
-    return replace(_as_they_fit(a.data, b.data, rtol, atol, max(roundings)), roundings=roundings)
+    is_reshaped = len(a.shape) != len(b.shape) and [n for n in a.shape if n != 1] == [n for n in b.shape if n != 1]
+    found = _as_they_fit(a.data, Reshaped(b.data, a.shape) if is_reshaped else b.data, rtol, atol, max(roundings))
+    if is_reshaped and found.axes:  # Those axes would not be B's own.
+        found = _measure(a.data, Reshaped(b.data, a.shape), rtol, atol)
+    return replace(found, roundings=roundings)
 
 
 def _as_they_fit(a: Data, b: Data, rtol: float | None, atol: float | None, rounding: float) -> Difference:
@@ -188,6 +193,8 @@ def _part(stored_a: Array, stored_b: Array, start: int, rtol: float) -> _Part:
         only_a, only_b = int(np.sum(~finite_a & ~alike)), int(np.sum(~finite_b & ~alike))
         both = finite_a & finite_b
         a[~both], b[~both], count = 0, 0, int(both.sum())
+    if (hidden := _masked(a) & _masked(b)).any():
+        a[hidden], b[hidden], count = 0, 0, count - int(hidden.sum())
     size_a = np.abs(a)
     if stored_a.dtype == stored_b.dtype and np.array_equal(stored_a, stored_b) and (scale := float(size_a.max())):
         size_a /= scale
@@ -211,6 +218,16 @@ def _part(stored_a: Array, stored_b: Array, start: int, rtol: float) -> _Part:
     relative_at = int(ratios.argmax())
     worst, worst_relative = (float(error[at]), start + at), (float(ratios[relative_at]), start + relative_at)
     return _Part(count, only_a, only_b, scale, sums, worst, worst_relative, float((error - rtol * larger).max()))
+
+
+def _masked(values: Array) -> Array:
+    """Scores are hidden by a huge negative number, beside which no error in the others would count."""
+    lowest = 0.0 if values.dtype.kind == "c" else float(values.min())
+    if lowest > -LEAST_FILL:
+        return np.zeros(1, bool)
+    filled = values < 0.9 * lowest
+    is_apart = not filled.all() and np.abs(values[~filled]).max() < -lowest / 30
+    return filled if is_apart and filled.sum() > 1 else np.zeros(1, bool)
 
 
 def _dot(a: Array, b: Array) -> float:

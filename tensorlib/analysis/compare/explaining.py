@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from tensorlib.analysis.compare.jumps import Judgement, Jump, Part
+from tensorlib.analysis.compare.jumps import FEW_OUTPUTS, Judgement, Jump, Part
 from tensorlib.analysis.compare.pairing import Pairing
-from tensorlib.analysis.compare.result import Comparison, Pair, unpaired
+from tensorlib.analysis.compare.result import Comparison, Pair, is_in_another_layout, unpaired
 from tensorlib.core.tensor import dequantising_remark
 from tensorlib.core.text import listing, number, plural
 
@@ -29,8 +29,8 @@ def _headline(found: Comparison, judgement: Judgement, own: dict[str, Pair]) -> 
         return _jump_text(judgement.jumps[0], own[judgement.jumps[0].name], when)
     if judgement.is_rounding:
         agreement = "differ by no more than rounding" if differing else "agree"
-        if any(pair.axes for pair in differing):
-            return f"They differ in layout. Once transposed, the {pairs} {agreement}."
+        if any(map(is_in_another_layout, differing)):
+            return f"They differ in layout. Apart from that, the {pairs} {agreement}."
         lone = len(found.only_in_a) + len(found.only_in_b)
         gap = f"{plural(lone, 'tensor')} found no partner" if lone else "Some of them could not be compared"
         return f"{gap}. The {pairs} that could be made {agreement}."
@@ -50,7 +50,13 @@ def _error_text(pair: Pair) -> str:
 
 
 def _share(error: float) -> str:
-    return f"{number(100 * error, 2)}%" if 1e-4 <= error < 0.995 else number(error, 2)
+    return (
+        f"{number(100 * error, 2)}%"
+        if 1e-4 <= error < 0.995
+        else f"{error:,.0%}"
+        if 0.995 <= error < 1e4
+        else number(error, 2)
+    )
 
 
 def _jump_text(jump: Jump, pair: Pair, when: str) -> str:
@@ -58,7 +64,9 @@ def _jump_text(jump: Jump, pair: Pair, when: str) -> str:
         return f"They were given different inputs{when}: {jump.name} differs."
     if jump.part is Part.WEIGHTS or math.isinf(jump.size) or pair.axes:
         return f"The suspect is {jump.name}{when}: {_error_text(pair)}."
-    return f"The suspect is {jump.name}{when}: the error jumps from {_share(jump.before)} to {_share(jump.size)}."
+    return (
+        f"The suspect is {jump.name}{when}: the error jumps to {_share(jump.size)}, from at most {_share(jump.before)}."
+    )
 
 
 def _details(found: Comparison, judgement: Judgement, own: dict[str, Pair]) -> Iterator[str]:
@@ -83,6 +91,8 @@ def _details(found: Comparison, judgement: Judgement, own: dict[str, Pair]) -> I
     outputs = [pair.name for pair in differing if pair.part == Part.OUTPUTS]
     if first and outputs[:1] == [first.name] and 1e-4 < first.size < 1e-3 and first.before < 1e-5:
         yield "If one side ran on a GPU, TF32 arithmetic gives an error of this size too."
+    if found.verdict == "rounding" and 0 < sum(pair.part == Part.OUTPUTS for pair in own.values()) < FEW_OUTPUTS:
+        yield "So few outputs can't show a jump. Save those of the layers in between to be sure."
     if found.verdict == "rounding":
         yield "A fault whose effect is as small as the rounding would not show. Wider types show smaller ones."
 
@@ -90,7 +100,7 @@ def _details(found: Comparison, judgement: Judgement, own: dict[str, Pair]) -> I
 def _methods(found: Comparison, paired: Pairing) -> Iterator[str]:
     if apart := next((pair for pair in found.pairs if pair.other_step not in (None, pair.step)), None):
         yield f"Different steps were compared: step {apart.step:,} of A with step {apart.other_step:,} of B."
-    guessed = [basis for basis in paired.order_bases if basis.startswith(("the times", "the numbers"))]
+    guessed = [basis for basis in paired.order_bases if basis.startswith(("the times", "their names"))]
     if found.order_known and guessed and found.first_divergence:
         yield f"The order of computation is taken from {guessed[0]}."
     for at, side in enumerate("AB"):

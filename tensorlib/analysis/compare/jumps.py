@@ -1,12 +1,15 @@
 """Tells rounding from a fault. A port differs everywhere, but only at a fault does its error jump."""
 
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 JUMP = 4.0  # Times the largest error before it. docs/commands.md has what sound ports reach.
+FEW_OUTPUTS = 4
+_SOFTMAX = re.compile(r"(^|[/_.])(probs|probabilities|softmax)$")
 _MOST_DRIFT = 100.0  # Times the coarsest rounding: as far as errors grow through a sound port.
 
 
@@ -60,15 +63,17 @@ def judge(errors: Sequence[Error], order_known: bool) -> Judgement:
     coarsest = max((max(error.roundings) for error in (*weights, *outputs) if error.size), default=0.0)
     gradients = _against_the_usual(gradients)[::-1]
     if order_known:
-        jumps += _along(outputs, given, coarsest)
+        # Many layers lie between few outputs. A softmax turns small errors in large logits into large ones.
+        steady = [error for error in outputs if coarsest < 1e-4 or not _SOFTMAX.search(error.name)]
+        jumps += _along(steady, max(given, 10 * coarsest * (len(steady) < FEW_OUTPUTS)), coarsest)
         forward = max((error.size for error in outputs), default=given)
         jumps += _along(gradients, JUMP * max(forward, given, coarsest), coarsest) if outputs else []
     else:
-        jumps += _standing_out(outputs) if not stored else []
+        jumps += _standing_out(outputs) if not stored and len(outputs) >= FEW_OUTPUTS else []
     computed = [error for error in measured if error.part in (Part.OUTPUTS, Part.OTHER)] + gradients
     drifts = any(not e.is_close and e.size > _MOST_DRIFT * max(coarsest, *e.roundings) for e in computed)
     is_unexplained = any(not error.is_close and math.isnan(error.size) for error in errors)
-    is_far = not order_known and any(not e.is_close and e.size > 4 * JUMP * coarsest for e in outputs)
+    is_far = not order_known and any(not e.is_close and e.size > 10 * JUMP * coarsest for e in outputs)
     is_other = any(e.part is Part.OTHER and not e.is_close and not max(e.roundings) for e in measured)
     return Judgement(not (jumps or stored or drifts or is_unexplained or is_far or is_other), jumps)
 

@@ -55,3 +55,8 @@ def unpaired(comparison: Comparison) -> dict[str, Sequence[object]]:
     lists: dict[str, Sequence[object]] = {"Only in A": comparison.only_in_a, "Only in B": comparison.only_in_b}
     lists |= {"Steps only in A": comparison.steps_only_in_a, "Steps only in B": comparison.steps_only_in_b}
     return {title: items for title, items in lists.items() if items}
+
+
+def is_in_another_layout(pair: Pair) -> bool:
+    """And counts as a difference."""
+    return not pair.close and (pair.axes is not None or pair.note.startswith("Compared in one layout"))

@@ -69,6 +69,9 @@ def _names_beside(run: Run, width: int) -> tuple[str, ...]:
 def _of_texts(answers: Answers, ours: Traits, theirs: Traits | None, names: tuple[str, ...]) -> Answers:
     texts = sorted({*ours.texts, *(theirs.texts if theirs else ())})
     said = ""
+    if not names and all(re.fullmatch("0|[1-9][0-9]{0,4}", text) for text in texts):
+        first = int("0" not in texts and max(map(int, texts)) == answers.classes)
+        names = tuple(map(str, range(first, max(answers.classes + first, *(int(text) + 1 for text in texts)))))
     if not set(texts) <= set(names):
         numbered = next((one for one in (ours, theirs) if one and not one.texts), None)
         count = answers.classes or (int(numbered.high) + 1 if numbered else 0)
@@ -105,6 +108,17 @@ def _with_ignored(answers: Answers, predicted: set[int], wanted: set[int]) -> An
         as_class, said = {VOID: 1}, "The mask holds only 0 and 255, so 255 is its foreground."
     elif has_two and ignore != -1 and wanted == {-1, 1} and predicted <= {-1, 0, 1}:
         as_class, said = {-1: 0}, "The labels are −1 and 1, so −1 is the first class."
+    elif (
+        ignore in ("automatic", None)
+        and -100 < min(wanted, default=0) < 0
+        and _has_negative_classes(answers, predicted, wanted)
+    ):
+        low = min(both)
+        as_class, said = {label: label - low for label in both}, f"Classes count from {low}."
+        names = answers.asked.class_names or tuple(map(str, range(low, max(max(both) + 1, low + answers.classes))))
+        answers = answered(answers, class_names=names)
+    elif ignore == "automatic" and answers.task == "segmentation" and _are_grey_levels(both):
+        ignore, said = None, "The labels are evenly spaced greys, so 255 is a class."
     if ignore == "automatic":
         negative = [label for label in sorted(wanted) if label < 0 and label not in as_class]
         is_void = (
@@ -116,6 +130,17 @@ def _with_ignored(answers: Answers, predicted: set[int], wanted: set[int]) -> An
     is_a_class = ignore is not None and 0 <= ignore < (answers.classes or max(both - {ignore}, default=0) + 1)
     answers = replace(answers, predicted_as=as_class | ({} if is_a_class else left_out), wanted_as=as_class | left_out)
     return answered(answers, said, ignore=ignore)
+
+
+def _has_negative_classes(answers: Answers, predicted: set[int], wanted: set[int]) -> bool:
+    if answers.task != "classification":
+        return False
+    return min(wanted) in predicted or answers.classes == len(wanted) == max(wanted) - min(wanted) + 1
+
+
+def _are_grey_levels(labels: set[int]) -> bool:
+    fits = (all(abs(label - round(label * n / VOID) * VOID / n) <= 2 for label in labels) for n in range(2, 12))
+    return VOID in labels and min(labels - {0}) > 16 and any(fits)
 
 
 def _with_first_label(answers: Answers, predicted: set[int], wanted: set[int]) -> Answers:

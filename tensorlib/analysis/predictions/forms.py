@@ -43,7 +43,7 @@ class Answers:
     threshold: float | None = None  # Above it, a lone score means yes. None where the prediction holds ids.
     predicted_as: Mapping[int, int] = field(default_factory=dict)  # The classes of labels that aren't their own.
     wanted_as: Mapping[int, int] = field(default_factory=dict)
-    units: tuple[float, float] = (1.0, 1.0)  # What the prediction's and the target's depths are divided by.
+    units: tuple[float, float] = (1.0, 1.0)  # What the prediction's and the target's values are divided by.
     assumptions: tuple[str, ...] = ()
 
     @property
@@ -90,8 +90,10 @@ class Answers:
         elif self.task == "depth":
             predicted = as_float(predicted) / self.units[0]
             wanted = None if wanted is None else as_float(wanted) / self.units[1]
-        elif not self.prediction.lie.width:
-            predicted, wanted = predicted[..., None], None if wanted is None else wanted[..., None]
+        else:
+            predicted = predicted if self.units[0] == 1 else as_float(predicted) / self.units[0]
+            if not self.prediction.lie.width:
+                predicted, wanted = predicted[..., None], None if wanted is None else wanted[..., None]
         if self.target and wanted is not None and wanted.shape != predicted.shape:
             raise TensorlibError(
                 f"Sample {samples[0]} has the shape {predicted.shape[1:]} in {self.prediction.end.name} and "

@@ -1,7 +1,6 @@
 """Works out how a prediction and its target are meant, says what it assumed, and asks where nothing decides."""
 
 import math
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +14,7 @@ from tensorlib.core.meaning import TASKS
 from tensorlib.core.run import Run
 from tensorlib.core.text import listing, number
 from tensorlib.semantics.arrangements import Traits, fitting
-from tensorlib.semantics.ends import End
+from tensorlib.semantics.ends import End, number_in
 from tensorlib.semantics.task import guess_tasks
 
 _EXPECTED = {
@@ -57,7 +56,10 @@ def settle(run: Run, prediction: End, target: End | None, given: End | None, ask
     answers = Answers(tasks[0], Samples(prediction, lies[0]), wanted, replace(asked, task=tasks[0]))
     if answers.task in ("depth", "image", "regression"):
         answers = answered(answers, ignore=None)
-        return _with_units(answers, ours, theirs) if answers.task == "depth" and theirs else answers
+        if answers.task == "regression" or theirs is None:
+            return answers
+        return (_with_units if answers.task == "depth" else _with_brightness)(answers, ours, theirs)
+    _check_ids(answers, ours, theirs, is_guessed=asked.task is None)
     answers = class_labels.settle(run, _with_threshold(answers, ours, theirs), ours, theirs)
     if lies[1] and lies[0].space != lies[1].space:
         answers = answered(answers, "The scores are smaller than the target, and are enlarged bilinearly.")
@@ -67,7 +69,7 @@ def settle(run: Run, prediction: End, target: End | None, given: End | None, ask
 def _check_files(prediction: End, target: End | None) -> None:
     if not (target and prediction.is_a_folder and target.is_a_folder):
         return
-    ours, theirs = ({_number_of(t.name): t.name for t in end.tensors} for end in (prediction, target))
+    ours, theirs = ({number_in(t.name): t.name for t in end.tensors} for end in (prediction, target))
     if lone := [
         name for own, other in ((ours, theirs), (theirs, ours)) for key, name in own.items() if key not in other
     ]:
@@ -76,8 +78,42 @@ def _check_files(prediction: End, target: End | None) -> None:
         raise TensorlibError(f"{prediction.name} and {target.name} sort differently. Give a sample's files one name.")
 
 
-def _number_of(name: str) -> tuple[str, ...]:
-    return tuple(digits.lstrip("0") for digits in re.findall("[0-9]+", name.rpartition("/")[2]))
+def _check_ids(answers: Answers, ours: Traits, theirs: Traits | None, is_guessed: bool) -> None:
+    """Whole numbers that aren't what their shape suggests."""
+    lie, name = answers.prediction.lie, ours.end.name
+    if lie.width and ours.end.first.dtype in ("int32", "int64") and ours.low >= 0 and not ours.is_binary:
+        raise TensorlibError(
+            f"{name} looks like the ids of the top {lie.width} classes. Save the first, or the scores."
+        )
+    may_be_coloured = len(lie.space) == 3 and 3 in lie.space[::2] and ours.end.first.dtype == "uint8" and ours.high > 63
+    if may_be_coloured and np.ptp(answers.prediction.one(0), axis=2 if lie.space[2] == 3 else 0).any():
+        raise TensorlibError(f"{name} looks like masks drawn in colours. Save class ids, or PNGs with a palette.")
+    has_many_ids = not lie.width and ours.are_ids and theirs and not theirs.texts and len(theirs.labels or ()) > 3
+    if (
+        is_guessed
+        and answers.task == "classification"
+        and has_many_ids
+        and answers.target
+        and not answers.target.lie.width
+    ):
+        predicted, wanted = (end.whole().astype(np.float64) for end in (answers.prediction, answers.target))
+        is_near = np.mean((predicted - wanted) ** 2) < 0.1 * wanted.var() and np.ptp(predicted - wanted) > 0
+        if is_near and np.mean(predicted == wanted) < 0.5:
+            question = f"{name} is near its target but seldom equal, so these may be amounts rather than classes."
+            raise UndecidedError(question, "task", {"regression": "regression", "classification": "classification"})
+
+
+def _with_brightness(answers: Answers, ours: Traits, theirs: Traits) -> Answers:
+    """One side may be in bytes, and the other between 0 and 1."""
+    floats = [one for one in (ours, theirs) if one.end.first.dtype != "uint8"]
+    if len(floats) != 1 or floats[0].high > 2:
+        return answers
+    if floats[0].low < -0.5:
+        raise TensorlibError(
+            f"{floats[0].end.name} is normalised, and its partner is in bytes. Save both on one scale."
+        )
+    said = f"{floats[0].end.name} is taken to run from 0 to 1, and its partner from 0 to 255."
+    return answered(replace(answers, units=(1 / 255 if floats[0] is ours else 255.0, 1.0)), said)
 
 
 def _with_threshold(answers: Answers, ours: Traits, theirs: Traits | None) -> Answers:
@@ -150,4 +186,6 @@ def _with_shift(answers: Answers, given: End | None) -> Answers:
             {"1": "each place predicts the next label", "0": "each place predicts its own label"},
         )
     said = "Labels are shifted, so that each place predicts the next" if shift else "Labels are not shifted"
+    mask = token_scores.mask_of(answers)
+    answers = answered(answers, f"Where {mask.name} is 0, labels are left out." if mask else "")
     return answered(answers, f"{said} ({reason})." if reason else f"{said}.", shift=shift)

@@ -1,6 +1,7 @@
 """How a model did at each place of its sequences, from its logits or from their digest."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,8 @@ from tensorlib.analysis.predictions.ends_as_arrays import Samples
 from tensorlib.analysis.predictions.forms import NO_CLASS, Answers
 from tensorlib.core.data import Array, Progress, is_integer, no_progress
 from tensorlib.core.errors import TensorlibError
-from tensorlib.core.meaning import Role
+from tensorlib.core.tensor import Tensor
+from tensorlib.reduce import reductions
 from tensorlib.reduce.passes import as_float, take
 from tensorlib.semantics.ends import End
 
@@ -19,12 +21,20 @@ GUESSES = 5
 _PROBE = 2**25  # Values.
 
 
+def mask_of(answers: Answers) -> Tensor | None:
+    """What marks the padding, where the labels don't and no loss shows that the model counted it."""
+    assert answers.target
+    target = answers.target.end
+    mask = target.first.beside(re.sub(r"[^/]*$", "attention_mask", target.name, count=1))
+    fits = mask and mask.has_values and mask.shape == target.shape and reductions.statistics(mask).zeros
+    return mask if fits and answers.ignore is None and not _own_losses(answers) else None
+
+
 def labels_of(answers: Answers, shift: int) -> Array:
     """Each at the place that predicts it."""
     assert answers.target
-    target, labels = answers.target.end.first, answers.wanted_classes(answers.target.whole())
-    mask = target.beside(target.name.replace("input_ids", "attention_mask")) if target.role is Role.INPUT else None
-    if mask and mask.name != target.name and mask.has_values and mask.data.size == labels.size:
+    labels = answers.wanted_classes(answers.target.whole())
+    if mask := mask_of(answers):
         labels = np.where(mask.data.read().reshape(labels.shape) != 0, labels, NO_CLASS)
     room = answers.prediction.lie.space[0] - labels.shape[1] + shift
     return np.pad(labels[:, shift:], ((0, 0), (0, room)), constant_values=NO_CLASS)

@@ -140,7 +140,9 @@ class _Loose:
         ]
         by_sample = per_sample.folders_in(paths, self._listed)
         of_samples = list(per_sample.read(by_sample, partial(self._tree.each, self._listed)))
-        stacked = {path for own in by_sample.values() for path in own}
+        archives = per_sample.archives_in(paths, self._listed)
+        of_samples += per_sample.read_archives(archives, self._tree.each(self._listed, archives))
+        stacked = {*archives, *(path for own in by_sample.values() for path in own)}
         paths = [path for path in paths if path not in stacked]
         self._places = steps.places(paths)
         by_step: dict[int | None, list[str]] = {}

@@ -2,12 +2,13 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
 from tensorlib.core.data import Data
 from tensorlib.core.entry import Entry, Skipped
 from tensorlib.core.meaning import Role
+from tensorlib.semantics.ends import hold_batches
 from tensorlib.semantics.roles import guess_role
 from tensorlib.sources.discovery import sorting, steps
 from tensorlib.sources.io.arrays import stacked
@@ -27,20 +28,39 @@ def folders_in(paths: list[str], listed: Lister) -> dict[str, list[str]]:
         return {}
     if any(place.step is not None for place in steps.places([f"{folder}/" for folder in numbered]).values()):
         return {}
-    numbers = sorted({number for own in numbered.values() for number in own})
-    gaps = [later - earlier for earlier, later in pairwise(numbers)]
-    is_periodic = bool(gaps) and gaps[0] > 1 and len(set(gaps[:-1])) < 2
+    is_periodic = _is_periodic({number for own in numbered.values() for number in own})
     folders = {folder: [own[number] for number in sorted(own)] for folder, own in numbered.items()}
     firsts = [item for own in folders.values() for item in listed(own[0])[:1] if isinstance(item, Entry)]
-    return {} if is_periodic or _hold_batches([entry.content.shape or () for entry in firsts]) else folders
+    return {} if is_periodic or hold_batches([entry.content.shape or () for entry in firsts]) else folders
 
 
-def _hold_batches(shapes: list[tuple[int, ...]]) -> bool:
-    """Then each file is a step. Pictures share their height too, but also their width."""
-    if not all(shapes) or len({shape[0] for shape in shapes}) > 1 or not shapes or shapes[0][0] == 1:
-        return False
-    ranks = set(map(len, shapes))
-    return max(ranks) > 3 or (1 in ranks and len(ranks) > 1)
+def _is_periodic(numbers: Iterable[int]) -> bool:
+    gaps = [later - earlier for earlier, later in pairwise(sorted(numbers))]
+    return bool(gaps) and gaps[0] > 1 and len(set(gaps[:-1])) < 2
+
+
+def archives_in(paths: list[str], listed: Lister) -> list[str]:
+    """Numbered files that each hold one sample's prediction and target, and nothing else of a model."""
+    numbered = {int(found[1]): path for path in paths if (found := re.fullmatch(r"([0-9]{1,18})\.npz", path))}
+    if len(numbered) < 2 or _is_periodic(numbered):
+        return []
+    ordered = [numbered[number] for number in sorted(numbered)]
+    entries = [item for item in listed(ordered[0]) if isinstance(item, Entry)]
+    are_ends = all(guess_role(entry.name).is_at_an_end or sorting.is_of_samples(entry.name) for entry in entries)
+    shapes = [entry.content.shape or () for entry in entries]
+    is_one_sample = (
+        len(entries) > 1 and any(len(shape) > 1 or not shape for shape in shapes) and not hold_batches(shapes)
+    )
+    return ordered if are_ends and is_one_sample else []
+
+
+def read_archives(paths: list[str], found: list[list[Entry | Skipped]]) -> Iterator[Entry | Skipped]:
+    """Each tensor gets its file's number after its name."""
+    for path, items in zip(paths, found, strict=True):
+        for item in items:
+            if isinstance(item, Entry):
+                item.name = f"{item.name}/{path.removesuffix('.npz')}"
+            yield item
 
 
 def read(

@@ -59,7 +59,7 @@ def entries(file: File, root: Any, operations: int, rebuild: Rebuild) -> list[En
         try:
             with blaming(file.name):
                 found = (
-                    _listed_floats(file, value, visit)
+                    _listed_floats(file, value, visit, guess_role(name) in (Role.TARGET, Role.PREDICTION))
                     or _listed_labels(file, value, name)
                     or _tensors(file, value, rebuild)
                 )
@@ -94,8 +94,10 @@ def _plain(file: File, name: str, value: Any) -> Iterator[Entry | Skipped]:
         yield file.without(name or "its content", f"is {size:,} bytes in a form of their own. Save them as an array.")
 
 
-def _listed_floats(file: File, value: Any, visit: Callable[[int], None]) -> list[Entry | Skipped]:
-    """A list of numbers, or of such lists of one length, as `tolist` gives."""
+def _listed_floats(file: File, value: Any, visit: Callable[[int], None], is_an_end: bool) -> list[Entry | Skipped]:
+    """A list of numbers, or of such lists of one length, as `tolist` gives. Short or whole ones are settings, unless
+    they are targets or predictions.
+    """
     level, shape = [value], list[int]()
     if _is_array_of_objects(value):
         level, shape = value.state[-1].items, list(checked_shape(file.name, value.state[1]))
@@ -107,10 +109,10 @@ def _listed_floats(file: File, value: Any, visit: Callable[[int], None]) -> list
         level = [item for row in rows for item in row]
         shape.append(len(rows[0]))
     kinds = set(map(type, level))
-    if float not in kinds or kinds - {float, int}:
+    if not (float in kinds or (kinds and is_an_end)) or kinds - {float, int}:
         return []
-    values = np.array(level, np.float64).reshape(shape)
-    if values.size < _LEAST_LISTED and not np.isnan(values).any():
+    values = np.array(level, np.float64 if float in kinds else np.int64).reshape(shape)
+    if values.size < _LEAST_LISTED and not is_an_end and not np.isnan(values).any():
         return []
     return [Entry("", Held(values, (file.blob,)), note="Saved as a list of numbers.", is_incidental=True)]
 

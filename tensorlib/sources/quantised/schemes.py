@@ -259,7 +259,10 @@ def packed_module(stored: Stored) -> Real | None:
     following = str(int(found[3]) + 1)
     if (bias := stored.beside.get(found[1] + found[2] + following)) and isinstance(bias.content, Data):
         bias.real = Real(bias.content, "", ending=(found[2] + following, f"{dot}bias"), role=Role.BIAS)
-    return Real(stored.data, "PyTorch's int8", ending=(found[2] + found[3], f"{dot}weight"), role=Role.WEIGHT)
+    of_outputs = tuple(filter(None, (stored.beside.get(found[1] + dot + key) for key in ("scale", "zero_point"))))
+    return Real(
+        stored.data, "PyTorch's int8", of_outputs, ending=(found[2] + found[3], f"{dot}weight"), role=Role.WEIGHT
+    )
 
 
 SCHEMES = (
