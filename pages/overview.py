@@ -13,11 +13,14 @@ with toolbar():
     corrections.rules_editor()
     findings.report_button(view)
 
-# These are drawn last, though they come first: they need every step, and the table only one.
-top, layer_map, curves = st.container(), st.container(), st.container()
-waiting = None if findings.is_ready(view) else top.empty()
-if waiting:
-    waiting.info("Checking the run…", icon=":material/hourglass_top:")
+# The first time, findings are drawn last, though they come first: they need every step, and the table only one.
+top, layer_map, curves = st.empty(), st.container(), st.container()
+is_ready = findings.is_ready(view)
+if is_ready:
+    with top.container(), explaining():
+        findings.cards(view)
+else:
+    top.info("Checking the run…", icon=":material/hourglass_top:")
 
 if view.tensors:
     overview.table(view)
@@ -25,8 +28,9 @@ else:
     nothing_here("No tensor matches.")
 with curves:
     overview.curves(view)
-with (waiting or top).container(), explaining():
-    findings.cards(view)
+if not is_ready:
+    with top.container(), explaining():
+        findings.cards(view)
 with layer_map, explaining():
     if subjects := depth.subjects(view):
         depth.section(view, subjects, "activations", with_lines=False)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tensorlib.core.data import Progress, no_progress
+from tensorlib.core.data import Array, Progress, no_progress
 from tensorlib.core.entry import Skipped
 from tensorlib.core.run import Run
 from tensorlib.core.selection import Selection
@@ -54,13 +54,12 @@ def statistics(
     return [one for result in results if not isinstance(result, Skipped) for one in result], skipped
 
 
-def curves(run: Run, names: Sequence[str], worker: str | None) -> dict[tuple[str, str], tuple[list[int], list[float]]]:
+def curves(run: Run, names: Sequence[str], worker: str | None) -> dict[tuple[str, str], tuple[Array, Array]]:
     """Scalars over steps, by name and mode."""
     found = {}
     for name in names:
         for mode in run.modes_of_curve(name, worker):
-            steps, values = run.curve(name, mode, worker)
-            found[name, mode or ""] = steps.tolist(), values.tolist()
+            found[name, mode or ""] = run.curve(name, mode, worker)
     return found
 
 

@@ -1,8 +1,11 @@
 """The commands that print what they find."""
 
+import itertools
 from argparse import Namespace
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 
 from tensorlib.analysis import tabulation
 from tensorlib.analysis.compare import comparing
@@ -10,8 +13,10 @@ from tensorlib.analysis.compare.pairing import Rules, Side
 from tensorlib.analysis.embeddings import matrices, vocabulary
 from tensorlib.analysis.predictions import metrics, scoring
 from tensorlib.analysis.predictions.forms import Asked
-from tensorlib.cli.output import as_json, print_json, print_table, progress_bar, say, warn, warn_of
-from tensorlib.core.entry import Omission
+from tensorlib.analysis.tabulation import Row
+from tensorlib.cli.output import as_json, print_json, print_rows_as_json, print_table, progress_bar, say, warn, warn_of
+from tensorlib.core.data import Progress
+from tensorlib.core.entry import Omission, Skipped
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.run import Run
 from tensorlib.core.selection import Selection
@@ -54,16 +59,42 @@ def vocabulary_of(run: Run, tensor: Tensor, path: str | None) -> labels.Labels |
 
 def stats(options: Namespace) -> int:
     selection = selection_of(options, as_stored=True)
-    run, tensors = selection.run, chosen(selection)
-    with progress_bar("Reading") as progress:
-        rows, failed = tabulation.statistics(tensors, options.per_channel, progress)
-    if failed and not rows:
-        raise TensorlibError(failed[0].reason)
-    skipped = run.skipped_so_far() + failed
-    apart = [item for item in run.left_out_so_far() if item.kind is Omission.NO_TENSORS]
+    run, left_out, quantised = selection.run, dict[Skipped, None](), set[str]()
+
+    def each_row() -> Iterator[Row]:
+        """A frame at a time, so that a million rows take no more memory than a few."""
+        if selection.worker and selection.worker not in run.workers():
+            raise run.no_such_worker(selection.worker)
+        with progress_bar("Reading") as progress:
+            for at, (tensors, skipped) in enumerate(
+                run.tensors_in_turn(selection.match, selection.step, selection.mode, selection.worker)
+            ):
+                part = partial(_part_of_whole, progress, at, max(len(run.frames), at + 1))
+                rows, failed = tabulation.statistics(tensors, options.per_channel, part)
+                left_out.update(dict.fromkeys([*skipped, *failed]))
+                quantised.update(t.name for t in tensors if t.entry.real and t.dtype != "float32")
+                yield from rows
+
+    later = each_row()
+    first = next(later, None)
+    if first is None:
+        chosen(selection)
+        raise TensorlibError(
+            list(left_out)[-1].reason if left_out else f"The tensors of {run.location} have no channels."
+        )
+
+    def listed(holds_tensors: bool) -> list[Skipped]:
+        every = dict.fromkeys([*run.left_out_so_far(), *left_out])
+        return [item for item in every if (item.kind is not Omission.NO_TENSORS) == holds_tensors]
+
     if options.json:
-        print_json({"tensors": rows, "skipped": as_json(skipped), "without_tensors": as_json(apart)})
+        print_rows_as_json(
+            "tensors",
+            itertools.chain([first], later),
+            lambda: {"skipped": as_json(listed(True)), "without_tensors": as_json(listed(False))},
+        )
         return 0
+    rows = [first, *later]
     several = [key for key, present in (("mode", run.modes()), ("worker", run.workers())) if len(present) > 1]
     columns = [
         "name",
@@ -77,12 +108,14 @@ def stats(options: Namespace) -> int:
         *tabulation.STATISTICS,
     ]
     print_table([row | {"shape": shape_text(row["shape"])} for row in rows], columns)
-    warn_of(skipped)
-    if quantised := {
-        tensor.name for tensor in tensors if tensor.entry.real and tensor.entry.content.dtype != "float32"
-    }:
+    warn_of(listed(True))
+    if quantised:
         warn(f"For {plural(len(quantised), 'quantised tensor')}, these are the stored numbers rather than real values.")
     return 0
+
+
+def _part_of_whole(progress: Progress, part: int, parts: int, done: int, total: int) -> None:
+    progress(1000 * part + 1000 * done // total, 1000 * parts)
 
 
 def check(options: Namespace) -> int:

@@ -59,7 +59,7 @@ def _app(commands: dict[str, str]) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.set_defaults(command=serve.serve)
+    parser.set_defaults(command=serve.serve, commands=list(commands))
     add = parser.add_argument
     add("paths", nargs="*", metavar="PATH", help="a file, a folder or a URL")
     add("--host", help="the address to listen on (default 127.0.0.1); any other makes the app ask for a token")

@@ -1,9 +1,10 @@
 """Tables, JSON, warnings and progress on the terminal."""
 
+import itertools
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,10 +32,22 @@ def as_json(skipped: Sequence[Skipped]) -> list[dict[str, str]]:
 
 
 def print_json(value: Mapping[str, Any]) -> None:
+    print(_dumped(value))
+
+
+def print_rows_as_json(key: str, rows: Iterator[Mapping[str, Any]], rest: Callable[[], Mapping[str, Any]]) -> None:
+    """One object, whose first key has the rows. They are written as they come."""
+    sys.stdout.write(f'{{"{key}": [')
+    for at, some in enumerate(iter(lambda: list(itertools.islice(rows, 1000)), [])):
+        sys.stdout.write((", " if at else "") + _dumped(some)[1:-1])
+    print(f"], {_dumped(rest())[1:]}")
+
+
+def _dumped(value: object) -> str:
     try:
-        print(json.dumps(value, allow_nan=False))
+        return json.dumps(value, allow_nan=False)
     except ValueError:
-        print(json.dumps(_strict(value)))
+        return json.dumps(_strict(value))
 
 
 def _strict(value: Any) -> Any:

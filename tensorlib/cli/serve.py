@@ -1,12 +1,15 @@
 """The command that starts the app."""
 
+import difflib
 import os
 from argparse import Namespace
 from urllib.parse import urlsplit
 
+from tensorlib.cli.output import warn
 from tensorlib.core.errors import TensorlibError
 from tensorlib.hosting.policy import Policy
 from tensorlib.sources import opening
+from tensorlib.sources.formats import known
 
 
 def serve(options: Namespace) -> int:
@@ -14,10 +17,13 @@ def serve(options: Namespace) -> int:
 
     for path in [*options.paths, *options.root]:
         local = opening.without_file_scheme(path)
-        if not (opening.is_url(local) or path in opening.DEMO_RUNS or opening.existing(local)):
+        if opening.is_url(local) or path in opening.DEMO_RUNS or opening.existing(local):
+            continue
+        if difflib.get_close_matches(path, options.commands, 1, 0.75) or path.endswith(known.SUFFIXES):
             raise TensorlibError(
                 f"{path} does not exist, and is no command. Check the path, or see tensorloupe --help."
             )
+        warn(f"{path} does not exist yet. The app waits for it.")
     settings = {
         "ROOTS": ",".join(options.root),
         "PUBLIC_URL": options.public_url,

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def export(options: Namespace) -> int:
         selection_of(options, as_stored=options.format in ("csv", "npy")),
         Path(options.out).expanduser(),
     )
+    selection = selection if options.format == "html" else replace(selection, run=selection.run.whole(selection.step))
     warnings: list[str] = []
     failed: list[Skipped] = []
     with progress_bar("Exporting") as progress:

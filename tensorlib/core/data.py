@@ -68,6 +68,10 @@ class Data(ABC):
         """The same values in the order they lie in, and where each of our axes is in that."""
         return self, tuple(range(len(self.shape)))
 
+    def as_bits(self) -> Data | None:
+        """Plain bfloat16 as uint16, which can be read without ml_dtypes. Importing that takes a second."""
+        return None
+
     def read(self) -> Array:
         with self.open() as values:
             return values(0, self.size).reshape(self.shape)

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from tensorlib.core.columns import Scalars
 from tensorlib.core.data import Data, Saved
 from tensorlib.core.errors import DamagedError, NeedsLayoutError, NoNumbersError, NoTensorsError
 from tensorlib.core.meaning import AxisKind, Layout, Role, Subrole
+from tensorlib.core.summary import Summary
 
 _NO_FACTS: Mapping[str, Any] = {}  # A million entries share it.
 
@@ -41,6 +43,8 @@ class Entry:
     is_incidental: bool = False
     is_in_saved_order: bool = False  # Whether its file lists tensors as the program did, rather than sorted.
     optimizer_group: int | None = None
+    column: Scalars | None = None  # The same scalar at all steps, if the run lists it at only some.
+    statistics: Summary | None = field(default=None, init=False)  # Kept here where it is too small for the disk cache.
     facts: Mapping[str, Any] = field(
         default_factory=lambda: _NO_FACTS
     )  # What a recorder measured that the values don't show.

@@ -13,6 +13,10 @@ class SourceError(TensorlibError):
     """A file, or a tensor in it, can't be read."""
 
 
+class AbsentError(SourceError):
+    """There is nothing at a path."""
+
+
 class DamagedError(SourceError):
     """A file is broken or missing, rather than of a kind that isn't read."""
 

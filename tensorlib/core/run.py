@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import difflib
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from tensorlib.core.errors import TensorlibError
 from tensorlib.core.log import Log
 from tensorlib.core.meaning import Corrections
 from tensorlib.core.tensor import Frame, Tensor, TensorInfo, matching, matching_entries
-from tensorlib.core.text import listing, natural_key
+from tensorlib.core.text import Pattern, listing, natural_key
 
 Item = TypeVar("Item")
 
@@ -59,7 +60,8 @@ class Run:
         self.version = uuid.uuid4().hex  # Tells this opening from a later one, in cache keys.
         self._hold(sorted(contents.frames, key=_frame_order))
         self.corrections = Corrections()
-        self._stored_frames = self.frames
+        self.stored_frames = self.frames
+        self._columns: list[dict[str, Entry]] = []
         self._twins: list[Run] = []  # Corrected copies share this list, and so one dequantised run.
 
     def _hold(self, frames: list[Frame]) -> None:
@@ -70,7 +72,7 @@ class Run:
 
     def dequantised(self) -> Run:
         """The run that rules, comparisons and pages look at: quantised weights have their real values and names."""
-        if self.frames is not self._stored_frames:
+        if self.frames is not self.stored_frames:
             return self
         if not self._twins:
             twin = copy.copy(self)
@@ -95,7 +97,62 @@ class Run:
         holding = [frame for frame in frames if (frame.entries if name is None else name in frame.entries)]
         if name is not None and not holding and name not in self.names():
             raise self._missing(name, None, mode, None)
-        return sorted({frame.step for frame in holding if frame.step is not None})
+        logged = [one.column.steps.tolist() for key, one in self.columns.items() if one.column and name in (None, key)]
+        return sorted({frame.step for frame in holding if frame.step is not None}.union(*logged))
+
+    @property
+    def columns(self) -> dict[str, Entry]:
+        """The scalars of long logs, of which the frames hold only some steps."""
+        if not self._columns:
+            entries = (entry for frame in self.stored_frames if frame.has_columns for entry in frame.entries.values())
+            self._columns.append({entry.name: entry for entry in entries if entry.column})
+        return self._columns[0]
+
+    def _frame_of_columns(self, step: int) -> Frame | None:
+        """With those that no other frame has."""
+        listed = {name for frame in self._by_step.get(step, []) if frame.has_columns for name in frame.entries}
+        places = (
+            (one, one.column.place_of(step)) for one in self.columns.values() if one.column and one.name not in listed
+        )
+        entries = [
+            replace(one, content=one.column.at(at), step=step) for one, at in places if one.column and at is not None
+        ]
+        return Frame(lambda: entries, step) if entries else None
+
+    def _in_turn(self, step: int | None = None) -> Iterator[Frame]:
+        """The frames of one step or of all, with every point of a long log. None is kept once the next is given."""
+        if step is not None and step not in self._by_step and not self._frame_of_columns(step):
+            raise self.no_such_step(step)
+        logged = [one.column.steps for one in self.columns.values() if one.column]
+        steps = np.unique(np.concatenate([np.array(self.listed_steps(), np.int64), *logged])).tolist()
+        for own in (None, *steps) if step is None else (None, step):
+            yield from (
+                one if one.loaded or self.files.remote else one.like(one.load) for one in self._by_step.get(own, [])
+            )
+            if own is not None and logged and (frame := self._frame_of_columns(own)):
+                yield frame
+
+    def whole(self, step: int | None = None) -> Run:
+        """With the points of a long log as tensors, at one step or at all."""
+        if not self.columns:
+            return self
+        run = copy.copy(self)
+        added = filter(None, map(self._frame_of_columns, self.steps() if step is None else [step]))
+        run._hold(sorted([*self.frames, *added], key=_frame_order))
+        run.version, run._columns, run._twins = (
+            f"{self.version}, whole at {step}",
+            [{}] if step is None else self._columns,
+            [run],
+        )
+        return run
+
+    def only(self, steps: Collection[int]) -> Run:
+        """As if no tensors had been saved at other steps."""
+        run = copy.copy(self)
+        run._hold([frame for frame in self.frames if frame.step is None or frame.step in steps])
+        run.version, run._twins = f"{self.version}, at {sorted(steps)}", [run]
+        run.stored_frames = [frame for frame in self.stored_frames if frame.step is None or frame.step in steps]
+        return run
 
     def read(
         self,
@@ -124,6 +181,8 @@ class Run:
 
     def curve(self, name: str, mode: str | None = None, worker: str | None = None) -> tuple[Array, Array]:
         """The steps and the values of a scalar, logged or saved. By default in training, and on the first worker."""
+        if (entry := self.columns.get(name)) and entry.column:
+            return entry.column.steps.copy(), entry.column.values.astype(np.float64)
         for one in [mode.lower()] if mode else self.modes_of_curve(name, worker)[:1]:
             if points := self._points(name, one, worker):
                 steps = sorted(points)
@@ -195,10 +254,10 @@ class Run:
         return [item for item in self.left_out_so_far() if item.kind is Omission.NO_TENSORS]
 
     def left_out_so_far(self) -> list[Skipped]:
-        return list(dict.fromkeys(item for frame in self._stored_frames if frame.loaded for item in frame.skipped))
+        return list(dict.fromkeys(item for frame in self.stored_frames if frame.loaded for item in frame.skipped))
 
     def listed_steps(self, mode: str | None = None, worker: str | None = None) -> list[int]:
-        """The steps that file names promise, without opening the files."""
+        """The steps that file names promise, without opening the files. Of a long log, they are only some."""
         return sorted({frame.step for frame in self._frames(self.frames, mode, worker) if frame.step is not None})
 
     def tensor(self, name: str, step: int | None = None, mode: str | None = None, worker: str | None = None) -> Tensor:
@@ -221,7 +280,8 @@ class Run:
             for frame in self._frames(self._by_step.get(candidate, []), mode, worker):
                 if name in frame.entries:
                     return self._tensor(frame.entries[name], frame)
-        return None
+        between = self._frame_of_columns(step) if step is not None and name in self.columns else None
+        return self._tensor(between.entries[name], between) if between and name in between.entries else None
 
     def tensors(
         self, match: str | None = None, step: int | None = None, mode: str | None = None, worker: str | None = None
@@ -232,6 +292,18 @@ class Run:
         frames = self.frames if step is None else self._by_step.get(None, []) + self._by_step[step]
         found = [tensor for frame in self._loaded(self._frames(frames, mode, worker)) for tensor in self.of(frame)]
         return matching(found, match)
+
+    def tensors_in_turn(
+        self, match: str | None, step: int | None, mode: str | None, worker: str | None
+    ) -> Iterator[tuple[list[Tensor], list[Skipped]]]:
+        """As `tensors`, a frame at a time, with what was left out of each."""
+        pattern = Pattern(match or "")
+        finds = cache(pattern.finds) if match else lambda name: True
+        for frame in (frame for frame in self._in_turn(step) if self._frames([frame], mode, worker)):
+            yield [t for t in self.of(frame) if finds(t.name) or (t.entry.label and finds(t.label))], frame.skipped
+
+    def frames_at(self, step: int, mode: str | None, worker: str | None) -> list[Frame]:
+        return self._frames(self._by_step.get(step, []), mode, worker)
 
     def of(self, frame: Frame) -> list[Tensor]:
         return [self._tensor(entry, frame) for entry in frame.entries.values()]

@@ -45,8 +45,13 @@ class Frame:
         step: int | None = None,
         mode: str | None = None,
         worker: str | None = None,
+        paths: tuple[str, ...] = (),
+        naming: str = "",
     ) -> None:
+        """One with the same `paths` and `naming` holds the same tensors, as long as those files haven't changed."""
         self.load, self.step, self.mode, self.worker = load, step, mode, worker
+        self.paths, self.naming, self.has_columns = paths, naming, False
+        self._twin: Frame | None = None
         self.model_facts: Callable[[], ModelFacts] = ModelFacts
         self._lock = threading.Lock()
         self._texts: dict[str, Entry] = {}
@@ -95,9 +100,16 @@ class Frame:
 
     def dequantised(self) -> Frame:
         """The same frame, with each quantised weight in place of the tensors that it is stored as."""
-        twin = Frame(self._real_items, self.step, self.mode, self.worker)
-        twin.model_facts, twin._texts = self.model_facts, self._texts
-        return twin
+        if self._twin is None:
+            self._twin = self.like(self._real_items)
+            self._twin._texts = self._texts
+        return self._twin
+
+    def like(self, load: Callable[[], Iterable[Entry | Skipped]], naming: str = "") -> Frame:
+        """One of the same step, mode, worker and files, which isn't listed yet."""
+        frame = Frame(load, self.step, self.mode, self.worker, self.paths, self.naming + naming)
+        frame.model_facts, frame.has_columns = self.model_facts, self.has_columns
+        return frame
 
     def _real_items(self) -> Iterator[Entry | Skipped]:
         entries = self.entries.values()

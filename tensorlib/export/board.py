@@ -60,7 +60,7 @@ def projector(embedded: Sequence[tuple[Tensor, Labels | None]]) -> list[Output]:
 
 
 def _vectors(tensor: Tensor) -> bytes:
-    return matrices.vectors(tensor).astype(np.float32).tobytes()
+    return b"".join(block.astype(np.float32).tobytes() for block in matrices.blocks_of(tensor))
 
 
 def _metadata(labels: Labels) -> bytes:

@@ -37,7 +37,7 @@ class Title:
 
     @classmethod
     def over(cls, subject: str, what: str, steps: Iterable[int | None]) -> Title:
-        known = sorted({step for step in steps if step is not None})
+        known = sorted({int(step) for step in steps if step is not None})
         return cls(subject, what, (known[0], known[-1]) if len(known) > 1 else tuple(known))
 
     @property
@@ -136,8 +136,8 @@ class Histogram(Figure):
 @dataclass(frozen=True, eq=False)
 class Line:
     name: str
-    xs: Sequence[Any]
-    ys: Sequence[float | None]
+    xs: Sequence[Any] | Array
+    ys: Sequence[float | None] | Array
     tensors: Sequence[str] = ()  # What each point stands for, where it can be picked.
     ringed: Sequence[int] = ()  # The places of the points to mark.
 
@@ -157,7 +157,7 @@ class Lines(Figure):
     def rows(self) -> Iterator[Row]:
         y_header = self.y_title if self.exact else f"estimated {self.y_title}"
         for line in self.lines:
-            for at, (x, y) in enumerate(zip(line.xs, line.ys, strict=True)):
+            for at, (x, y) in enumerate(zip(_plain(line.xs), _plain(line.ys), strict=True)):
                 row = {"line": line.name, self.x_title: self.x_texts[x] if self.x_texts else x, y_header: y}
                 row |= {"tensor": line.tensors[at]} if line.tensors else {}
                 yield row | {"remark": self.marks.get(x)} if self.marks else row
@@ -408,6 +408,10 @@ class Table(Figure):
 
     def rows(self) -> Iterator[Row]:
         return iter(self.cells if self.records is None else self.records)
+
+
+def _plain(values: Sequence[Any] | Array) -> Sequence[Any]:
+    return values.tolist() if isinstance(values, np.ndarray) else values
 
 
 def remarks_of(*sentences: str | None) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """The figure that proves a finding."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +22,8 @@ def curve(selection: Selection, name: str, step: int | None) -> Lines:
     """With the step of a finding marked, unless that is where the curve begins."""
     (figure,) = of_values.curves(selection, [name])
     is_inside = step is not None and any(line.xs[0] < step for line in figure.lines)
-    values = np.array([y for line in figure.lines for y in line.ys if y is not None and math.isfinite(y)])
+    values = np.concatenate([np.zeros(0), *(np.asarray(line.ys, float) for line in figure.lines)])
+    values = values[np.isfinite(values)]
     is_wide = bool(values.size and values.min() > 0 and values.max() > 20 * np.median(values))
     marks = {step: "from here", **figure.marks} if step is not None and is_inside else figure.marks
     return replace(figure, marks=marks, log=is_wide)

@@ -1,9 +1,10 @@
 """Figures of how values are spread: in one tensor, in several, and over steps."""
 
-import itertools
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
 
 from tensorlib.analysis import tabulation
 from tensorlib.core.data import Data, Progress, no_progress
@@ -133,15 +134,12 @@ def non_finite_marks(lines: Iterable[Line]) -> dict[int, str]:
     """The first step of each stretch of them. A logged loss may be NaN at thousands of steps in a row."""
     marks: dict[int, str] = {}
     for line in lines:
-        kinds = (
-            (x, "" if math.isfinite(y) else "NaN" if math.isnan(y) else "infinite")
-            for x, y in zip(line.xs, line.ys, strict=True)
-            if y is not None
-        )
-        for kind, stretch in itertools.groupby(kinds, key=lambda point: point[1]):
-            steps = [x for x, _ in stretch]
-            if kind:
-                marks.setdefault(steps[0], kind if len(steps) == 1 else f"{kind} to {steps[-1]:,}")
+        values = line.ys if isinstance(line.ys, np.ndarray) else np.array([y or 0 for y in line.ys], float)
+        kinds = np.isnan(values) + 2 * np.isinf(values)
+        starts = np.flatnonzero(np.diff(kinds, prepend=0, append=0))
+        for start, stop in pairwise(starts.tolist()):
+            if kind := ("", "NaN", "infinite")[kinds[start]]:
+                marks.setdefault(int(line.xs[start]), kind if stop == start + 1 else f"{kind} to {line.xs[stop - 1]:,}")
     return dict(sorted(marks.items()))
 
 

@@ -57,13 +57,14 @@ class Evidence(Readings):
                     logged_mode,
                     log.worker or None,
                 )
-        kept = sorted(
-            (step, value) for step, value in points.items() if step < self.breakage.first_step and math.isfinite(value)
+        steps, values = (
+            np.array(sorted(points), np.int64),
+            np.array([points[step] for step in sorted(points)], np.float64),
         )
-        if not kept:
-            return None
-        steps, values = zip(*kept, strict=True)
-        return Course(name, mode, worker, np.array(steps), np.array(values, np.float64), self.limits)
+        if name in self.run.columns:
+            steps, values = self.run.curve(name)
+        kept = (steps < self.breakage.first_step) & np.isfinite(values)
+        return Course(name, mode, worker, steps[kept], values[kept], self.limits) if kept.any() else None
 
     @cached_property
     def _bare_loss(self) -> Course | None:

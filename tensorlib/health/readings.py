@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Self
 
-from tensorlib.analysis.weights import measures
+from tensorlib.analysis.weights import measures, screening
 from tensorlib.core.data import Progress
 from tensorlib.core.entry import Skipped
 from tensorlib.core.meaning import Role, Subrole
@@ -19,7 +20,9 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.health.breakage import Breakage, breakage_in, lapses_in
 from tensorlib.health.training import Audit, Training
 from tensorlib.reduce import reductions
+from tensorlib.reduce.engine import without_blas_threads
 from tensorlib.semantics import names
+from tensorlib.semantics.axes import channel_axis
 from tensorlib.semantics.network import in_computation_order
 
 Series = list[Tensor]  # One tensor, over steps.
@@ -48,7 +51,20 @@ class Readings:
     @classmethod
     def gathered(cls, run: Run, limits: Thresholds, progress: Progress) -> Self:
         tensors = [tensor for tensor in run.tensors() if tensor.role is not Role.BOOKKEEPING]
-        results = reductions.for_each(reductions.statistics, tensors, progress)
+        last = {tensor.name: tensor for tensor in tensors if tensor.role is Role.WEIGHT}
+
+        def read_once(tensor: Tensor) -> Summary:
+            # The screen that some rules need of a weight's last save gives its statistics on the way.
+            if (
+                last.get(tensor.name) is tensor
+                and screening.is_screened(tensor)
+                and all(f.durable for f in tensor.files)
+            ):
+                screening.screen(tensor, channel_axis(tensor))
+            return reductions.statistics(tensor)
+
+        with without_blas_threads() if any(map(screening.is_screened, last.values())) else nullcontext():
+            results = reductions.for_each(read_once, tensors, progress)
         read = {t: result for t, result in zip(tensors, results, strict=True) if not isinstance(result, Skipped)}
         return cls(run, limits, MappingProxyType(read), tuple(one for one in results if isinstance(one, Skipped)))
 

@@ -24,8 +24,8 @@ class Job:
         self._key, self._asked = key, time.monotonic()
         self.future: Future[Any] = _pool.submit(contextvars.Context().run, self._run, work)
 
-    def keep(self) -> None:
-        self._asked = time.monotonic()
+    def keep(self, seconds: float = 0) -> None:
+        self._asked = max(self._asked, time.monotonic() + seconds)
 
     def _is_wanted(self) -> bool:
         return time.monotonic() - self._asked < PATIENCE_SECONDS
@@ -44,14 +44,20 @@ class Job:
                 del _running[self._key]
 
 
+def start(key: str, work: Callable[[Progress], Any]) -> Job:
+    """Work that goes on for as long as someone asks for it again and again."""
+    with _lock:
+        job = _running[key] = _running.get(key) or Job(key, work)
+    job.keep()
+    return job
+
+
 def wait_for(
     key: str, work: Callable[[Progress], Any], meanwhile: Callable[[float], None], interval: float = 0.25
 ) -> Any:
     """The result of the work with that key. If `meanwhile` raises, the waiting ends, and so may the work."""
     while True:
-        with _lock:
-            job = _running[key] = _running.get(key) or Job(key, work)
-        job.keep()
+        job = start(key, work)
         while not wait([job.future], interval).done:
             meanwhile(job.share_done)
             job.keep()

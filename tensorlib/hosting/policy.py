@@ -71,8 +71,8 @@ class Policy:
     def permit(self) -> Permit | None:
         return None if self.roots is None else self._is_under_a_root
 
-    def open(self, location: str, raw: RawLayout | None = None) -> Run:
-        return opening.open_location(self.checked(location), self.permit, raw).dequantised()
+    def open(self, location: str, raw: RawLayout | None = None, earlier: Run | None = None) -> Run:
+        return opening.open_location(self.checked(location), self.permit, raw, earlier).dequantised()
 
     def runs_in(self, location: str) -> list[str]:
         return opening.runs_in(self.checked(location), self.permit)

@@ -20,12 +20,15 @@ from tensorlib.reduce.state import (
     FINITE,
     HIGH,
     LOW,
+    MARK_SIZE,
     MAX,
     MEAN,
     MIN,
     NAN,
     NEGINF,
     POSINF,
+    RANK_SHIFT,
+    RANKS,
     SKETCH_SHIFT,
     SQUARES,
     STEP,
@@ -35,6 +38,7 @@ from tensorlib.reduce.state import (
 
 BLOCK = 4096
 STRETCH = 1024  # For counting, whose slots must stay in cache beside the values.
+_COMPARED = 512
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -227,3 +231,107 @@ def gather(values: Array, gathered: Array) -> None:
             for channel in range(channels):
                 for row in range(len(band)):
                     target[channel, row] = band[row, channel]
+
+
+@_kernel()
+def widen(halves: Array, floats: Array) -> None:
+    """bfloat16 is the upper half of a float32."""
+    bits = floats.view(np.uint32)
+    for i in range(halves.size):
+        bits[i] = np.uint32(halves[i]) << np.uint32(16)
+
+
+@_kernel(fastmath={"reassoc", "nsz", "contract"})
+def project(rows: Array, buckets: Array, row_signs: Array, column_signs: Array, sums: Array, marks: Array) -> None:
+    """Add each row, with its sign, to the sum of its bucket; and fold it, with the columns' signs, into its mark."""
+    width, lanes = rows.shape[1], np.empty(4 * MARK_SIZE, np.float32)
+    for at in range(len(rows)):
+        row, total, sign = rows[at], sums[buckets[at]], row_signs[at]
+        for i in range(width):
+            total[i] += sign * row[i]
+        lanes[:] = 0
+        for start in range(0, width, lanes.size):
+            part, signs = row[start : start + lanes.size], column_signs[start : start + lanes.size]
+            for i in range(part.size):
+                lanes[i] += part[i] * signs[i]
+        for i in range(MARK_SIZE):
+            marks[at, i] = lanes[i] + lanes[i + MARK_SIZE] + lanes[i + 2 * MARK_SIZE] + lanes[i + 3 * MARK_SIZE]
+
+
+@_kernel(fastmath=False)
+def _errors(a: Array, b: Array, rtol: float, errors: Array) -> None:
+    for i in range(a.size):
+        x, y = np.float64(a[i]), np.float64(b[i])
+        error, larger = abs(x - y), max(abs(x), abs(y))
+        errors[0, i], errors[1, i] = error, error / max(larger, 1e-300)
+        errors[2, i], errors[3, i] = max(error - rtol * larger, 0.0), larger
+
+
+@_kernel(fastmath={"reassoc", "nsz", "contract"})
+def _products(a: Array, b: Array, totals: Array) -> None:
+    size = aa = bb = ab = noise = 0.0
+    for i in range(a.size):
+        x, y = np.float64(a[i]), np.float64(b[i])
+        gap = _gap(x, y)
+        size, aa, bb, ab, noise = size + abs(x), aa + x * x, bb + y * y, ab + x * y, noise + gap * gap
+    totals[0] += size
+    totals[1] += aa
+    totals[2] += bb
+    totals[3] += ab
+    totals[4] += noise
+
+
+@_kernel()
+def _largest(bits: Array) -> int:
+    """Floats of one sign sort as their bits do, and those vectorise."""
+    found = 0
+    for i in range(bits.size):
+        found = bits[i] if bits[i] > found else found
+    return found
+
+
+@_kernel()
+def compare(a: Array, b: Array, rtol: float, totals: Array, largest: Array, places: Array) -> None:
+    """Of float32. Adds up |a|, a·a, b·b, a·b and the squared error, and finds the largest error, relative error,
+    excess over the tolerance and magnitude, with the places of the first two.
+    """
+    errors = np.empty((4, _COMPARED))
+    bits, known = errors.view(np.int64), largest.view(np.int64)
+    for start in range(0, a.size, _COMPARED):
+        ours, theirs = a[start : start + _COMPARED], b[start : start + _COMPARED]
+        _products(ours, theirs, totals)
+        _errors(ours, theirs, rtol, errors)
+        for kind in range(4):
+            own = bits[kind, : ours.size]
+            found = _largest(own)
+            if found > known[kind]:
+                known[kind] = found
+                if kind < 2:
+                    places[kind] = start + np.argmax(own)
+
+
+@_kernel()
+def count_cells(values: Array, plan: Array, counts: Array) -> None:
+    """Count finite float32 by their bin plus the rank of their leading bits. Both rise with the value, so the sum tells
+    both, and one count serves the histogram and the sketch.
+    """
+    found, bits = np.empty(STRETCH, np.uint32), values.view(np.int32)
+    first, second, third, fourth = counts[0], counts[1], counts[2], counts[3]
+    for start in range(0, values.size, STRETCH):
+        block, own = values[start : start + STRETCH], bits[start : start + STRETCH]
+        _locate(block, plan, found)
+        for i in range(block.size):
+            leading = np.int32(own[i] >> np.int32(RANK_SHIFT))
+            found[i] += np.uint32(
+                np.int32(leading ^ (np.int32(leading >> np.int32(31)) & np.int32(RANKS // 2 - 1)))
+                + np.int32(RANKS // 2)
+            )
+        following = block.ctypes.data + 2 * block.nbytes
+        for i in range(block.size // 4):
+            _prefetch(following + 16 * i)
+            first[found[4 * i]] += 1
+            second[found[4 * i + 1]] += 1
+            third[found[4 * i + 2]] += 1
+            fourth[found[4 * i + 3]] += 1
+        for i in range(block.size // 4 * 4, block.size):
+            first[found[i]] += 1

@@ -4,8 +4,9 @@ import contextvars
 import importlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import TypeVar
 
@@ -18,6 +19,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 THREADS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
+_limiting = threading.Lock()
 _pool = ThreadPoolExecutor(THREADS, "tensorlib")
 
 # Set by whoever runs work on another's behalf: tells whether anyone still waits for it.
@@ -63,6 +65,18 @@ def parallel(
     return [results[index] for index in range(len(items))]
 
 
+@contextmanager
+def without_blas_threads() -> Iterator[None]:
+    """They would spin on the cores that ours are working on. The limit is the process's, so one caller sets it."""
+    from threadpoolctl import threadpool_limits
+
+    with ExitStack() as stack:
+        if _limiting.acquire(blocking=False):
+            stack.callback(_limiting.release)
+            stack.enter_context(threadpool_limits(1, "blas"))
+        yield
+
+
 class _Kernels:
     """A script waits for the compiled kernels. The app doesn't: it uses NumPy until they are ready."""
 
@@ -88,6 +102,11 @@ class _Kernels:
             threading.Thread(target=self._compile, name="tensorlib-compile").start()
         return plain
 
+    def compiled(self, values: int) -> ModuleType | None:
+        """For work that has a way of its own without them."""
+        found = self.get(values)
+        return None if found is plain else found
+
     def _compile(self) -> None:
         compiled = importlib.import_module("tensorlib.reduce.compiled")
         for dtype in np.float32, np.float64:
@@ -95,6 +114,11 @@ class _Kernels:
             compiled.scan(values, state.empty(1), np.zeros(0, np.int64), False)
             compiled.gather(values, values.copy())
             compiled.count_bins(values, np.array([[0.0, 1, 1, 1]]), np.zeros((1, 4), np.int64), False)
+        flat, marks = np.ones(1, np.float32), np.zeros((1, state.MARK_SIZE), np.float32)
+        compiled.widen(read_only(np.ones(1, np.uint16)), flat)
+        compiled.count_cells(read_only(flat), np.array([0.0, 2, 2, 1]), np.zeros((4, state.RANKS + 1), np.int64))
+        compiled.project(read_only(flat[None]), np.zeros(1, np.int64), flat, flat, flat[None].copy(), marks)
+        compiled.compare(read_only(flat), read_only(flat), 0.0, np.zeros(5), np.zeros(4), np.zeros(2, np.int64))
         self._compiled = compiled
 
 

@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tensorlib.core.data import Array, Data, Reader
-from tensorlib.reduce import state
+from tensorlib.reduce import plain, state
 from tensorlib.reduce.engine import THREADS, kernels, parallel, read_only
-from tensorlib.sources.io.arrays import Held
+from tensorlib.sources.io.arrays import Held, item_size
 
 Result = TypeVar("Result")
 
@@ -44,6 +44,41 @@ def as_float(values: Array) -> Array:
         return values.astype(np.float32 if values.itemsize <= 2 else np.float64)
 
 
+class _Widened(Data):
+    __slots__ = ("_bits",)
+
+    def __init__(self, bits: Data) -> None:
+        super().__init__(bits.shape, "float32", bits.files)
+        self._bits = bits
+
+    @contextmanager
+    def open(self) -> Iterator[Reader]:
+        with self._bits.open() as bits:
+            yield lambda start, stop: widened(bits(start, stop))
+
+
+def widened(halves: Array) -> Array:
+    """From the bits of bfloat16."""
+    floats = np.empty(halves.size, np.float32)
+    (kernels.get(0) if halves.size > SMALL else plain).widen(_for_kernel(halves), floats)
+    return floats
+
+
+def for_computing(data: Data) -> Data:
+    """The same values, in whichever type is quickest to get."""
+    bits = data.as_bits()
+    return _Widened(bits) if bits else data
+
+
+def as_float32(values: Array) -> Array:
+    """For a kernel."""
+    return _for_kernel(values.astype(np.float32, copy=False))
+
+
+def fits_float32(dtype: str) -> bool:
+    return dtype == "float32" or ("float" in dtype and item_size(dtype) <= 2)
+
+
 def split(outer: int, channels: int, inner: int, most: int = PIECE) -> list[Piece]:
     slab = channels * inner
     if outer * slab == 0:
@@ -63,7 +98,7 @@ def split(outer: int, channels: int, inner: int, most: int = PIECE) -> list[Piec
 @contextmanager
 def over(data: Data, axis: int | None = None) -> Iterator[Passes]:
     """Open a tensor for passes by channel along an axis, or as one channel."""
-    source, axes = data.as_stored()
+    source, axes = for_computing(data).as_stored()
     sizes = (1, 1, source.size)
     if axis is not None:
         at = axes[axis]
@@ -82,8 +117,10 @@ def scan_small(data: Data) -> list[float] | None:
     size = data.size
     if not 0 < size <= SMALL:
         return None
-    with data.open() as reader:
+    with for_computing(data).open() as reader:
         values = _for_kernel(as_float(reader(0, size)).reshape(1, 1, size))
+    if size == 1 and math.isfinite(value := values.item()):  # A log of scalars then needs no kernel loaded.
+        return [1, value, 0, abs(value), value, value, value == 0, 0, 0, 0]
     statistics = state.empty(1)
     kernels.get(size).scan(values, statistics, _NO_SKETCH, True)
     return list(statistics[0].tolist())
@@ -136,6 +173,14 @@ class Passes:
             )
         )
         return counts.total()
+
+    def count_cells(self, plan: Array) -> Array | None:
+        """Of finite float32, by bin plus rank. None while the kernels aren't compiled."""
+        if (compiled := kernels.compiled(self._size)) is None:
+            return None
+        counts = _PerThread((4, state.RANKS + int(plan[state.BINS])))
+        self.each(lambda _, values: compiled.count_cells(_for_kernel(values).reshape(-1), plan, counts.mine()))
+        return np.asarray(counts.total().sum(0))
 
     def count_patterns(self, item_size: int) -> Array:
         kernel = kernels.get(self._size).count_patterns
@@ -197,6 +242,23 @@ def take(data: Data, axis: int, indices: Sequence[int]) -> Array:
                 rows, columns = slice(row, row + piece.shape[0]), slice(column, column + piece.shape[2])
                 taken[rows, inside, columns] = values[:, wanted[inside] - piece.first_channel]
     return taken.reshape((*source.shape[:at], len(wanted), *source.shape[at + 1 :])).transpose(axes)
+
+
+@contextmanager
+def channel_rows(data: Data, axis: int, most: int) -> Iterator[tuple[list[range], Callable[[range], Array]]]:
+    """Blocks of channels, and a way to read each as a matrix with a row for each channel."""
+    data = for_computing(data)
+    source, axes = data.as_stored()
+    count, is_first = data.shape[axis], math.prod(source.shape[: axes[axis]]) == 1
+    width = data.size // max(count, 1)
+    # Along any other axis, each block costs a reading of the whole tensor.
+    each = max((most if is_first else 16 * PIECE) // max(width, 1), 1)
+    blocks = [range(start, min(start + each, count)) for start in range(0, count, each)]
+    if not is_first or source is not data:
+        yield blocks, lambda rows: np.moveaxis(take(data, axis, rows), axis, 0).reshape(len(rows), width)
+        return
+    with data.open() as read:
+        yield blocks, lambda rows: read(rows.start * width, rows.stop * width).reshape(len(rows), width)
 
 
 def first_non_finite(data: Data) -> tuple[int, ...] | None:

@@ -48,3 +48,15 @@ def count_patterns(patterns: Array, counts: Array) -> None:
 
 def gather(values: Array, gathered: Array) -> None:
     gathered[:] = values.transpose(1, 0, 2)
+
+
+def widen(halves: Array, floats: Array) -> None:
+    np.left_shift(halves, 16, out=floats.view(np.uint32), dtype=np.uint32)
+
+
+def project(rows: Array, buckets: Array, row_signs: Array, column_signs: Array, sums: Array, marks: Array) -> None:
+    with np.errstate(all="ignore"):
+        for row, bucket, sign in zip(rows, buckets, row_signs, strict=True):
+            sums[bucket] += sign * row
+        padded = np.pad(rows * column_signs, ((0, 0), (0, -rows.shape[1] % s.MARK_SIZE)))
+        marks[:] = padded.reshape(len(rows), -1, s.MARK_SIZE).sum(1)

@@ -67,11 +67,25 @@ def statistics(tensor: Tensor) -> Summary:
     content = tensor.entry.content
     if not isinstance(content, Data):
         return summary(tensor).bare()
-    if content.size <= SMALL and not content.files[0].slow:  # Reading it again is faster than the disk cache.
-        return summaries.of_data(content, 0)
+    if _is_small(content):
+        found = tensor.entry.statistics or summaries.of_data(content, 0)
+        tensor.entry.statistics = found if content.files[0].modified else None  # An array in memory may change.
+        return found
     key = key_for(summary, tensor)
     kept = disk_cache.current().get(key) if key else None
     return Summary(**disk_cache.decode(kept)).bare() if kept else _statistics(tensor)
+
+
+def _is_small(data: Data) -> bool:
+    """Reading it again is then faster than the disk cache."""
+    return data.size <= SMALL and not data.files[0].slow
+
+
+def keep(tensor: Tensor, axis: int, whole: Summary, by_channel: Channels) -> None:
+    """For a pass that has found these on its way."""
+    for key, value in (key_for(_statistics, tensor), whole), (key_for(_channels, tensor, axis), by_channel):
+        if key and disk_cache.current().get(key) is None:
+            disk_cache.current().put(key, encoded(value))
 
 
 @cached_on_disk(Summary)
@@ -79,8 +93,12 @@ def _statistics(tensor: Tensor) -> Summary:
     return summaries.of_data(tensor.data, 0).bare()
 
 
-@cached_on_disk(Channels)
 def channels(tensor: Tensor, axis: int) -> Channels:
+    return summaries.channel_statistics(tensor.data, axis) if _is_small(tensor.data) else _channels(tensor, axis)
+
+
+@cached_on_disk(Channels)
+def _channels(tensor: Tensor, axis: int) -> Channels:
     return summaries.channel_statistics(tensor.data, axis)
 
 

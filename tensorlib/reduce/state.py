@@ -9,6 +9,8 @@ LOW, HIGH, STEP, BINS = range(4)  # A channel's row in a plan of bins.
 BELOW, ABOVE, UNORDERED = -3, -2, -1  # The slots that follow the bins.
 SKETCH_SHIFT = 48  # Leaves a float64's sign, exponent and four bits more.
 SKETCH_SIZE = 2**16
+RANK_SHIFT, RANKS = 19, 2**13  # The same bits of a float32, unless it is subnormal.
+MARK_SIZE = 32  # How many numbers a row is folded into, to be told from other rows.
 
 _EMPTY = np.array([[0, 0, 0, 0, np.inf, -np.inf, 0, 0, 0, 0]])
 

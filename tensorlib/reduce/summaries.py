@@ -16,6 +16,7 @@ from tensorlib.core.summary import Summary
 from tensorlib.reduce import bins as binning
 from tensorlib.reduce import passes
 from tensorlib.reduce import state as s
+from tensorlib.reduce.engine import kernels
 from tensorlib.sources.io.arrays import Held, item_size
 from tensorlib.sources.io.memory import as_array
 
@@ -39,11 +40,19 @@ def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:
     integer = is_integer(data.dtype)
     if not bins and (small := passes.scan_small(data)) and not _is_extreme(small, integer):
         return _summary(small, integer, _NO_COUNTS, _NO_COUNTS)
-    with passes.over(data) as values:
-        if data.size >= _PATTERNS_FROM and item_size(data.dtype) <= 2:
+    if data.size >= _PATTERNS_FROM and item_size(data.dtype) <= 2:
+        with passes.over(data.as_bits() or data) as values:
             return _of_patterns(values.count_patterns(item_size(data.dtype)), data.dtype, bins or 1)
-        state, table = values.scan(sketch, magnitudes=sketch or not bins)
+    with passes.over(data) as values:
+        is_fused = (
+            sketch and data.dtype == "float32" and data.size >= _PATTERNS_FROM and kernels.compiled(0) is not None
+        )
+        state, table = values.scan(sketch and not is_fused, magnitudes=sketch or not bins)
         statistics = state[0].tolist()
+        if is_fused:
+            if found := _with_sketch(values, statistics, bins):
+                return found
+            table = values.scan(sketch=True)[1]
         if _is_extreme(statistics, integer):
             summary = (_of_huge_integers if integer else _rescaled)(values, statistics, bins or 1)
         elif not bins:
@@ -56,6 +65,31 @@ def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:
         return summary
     keys = (table != 0).nonzero()[0]
     return replace(summary, sketch_keys=keys.astype(np.uint16), sketch_counts=table[keys])
+
+
+def _with_sketch(values: passes.Passes, statistics: list[float], bins: int) -> Summary | None:
+    """The histogram and the sketch from one count. None for values that aren't finite, or are subnormal."""
+    plan = _plan(statistics, bins, False)
+    cells = None if any(statistics[s.NAN :]) else values.count_cells(np.array(plan, float))
+    if cells is None:
+        return None
+    with np.errstate(over="ignore"):
+        least = plan.edges[:-1].astype(np.float32)
+    least = np.where(least < plan.edges[:-1], np.nextafter(least, np.float32(np.inf)), least)
+    leading = np.where(least == 0, np.float32(-0.0), least).view(np.int32) >> s.RANK_SHIFT
+    first_cells = np.arange(plan.bins) + np.where(leading < 0, leading ^ (s.RANKS // 2 - 1), leading) + s.RANKS // 2
+    used = np.flatnonzero(cells)
+    own_bins = np.searchsorted(first_cells, used, side="right") - 1
+    ranks = (used - own_bins - s.RANKS // 2).astype(np.int32)
+    starts = (np.where(ranks < 0, ranks ^ (s.RANKS // 2 - 1), ranks) << s.RANK_SHIFT).view(np.float32)
+    if cells[used[np.abs(starts) < np.finfo(np.float32).tiny]].sum() != statistics[s.ZEROS]:
+        return None
+    keys, groups = np.unique(starts.astype(np.float64).view(np.uint64) >> s.SKETCH_SHIFT, return_inverse=True)
+    counts, sketch = (
+        np.bincount(by, cells[used], size).astype(np.int64) for by, size in ((own_bins, plan.bins), (groups, 0))
+    )
+    summary = _summary(statistics, False, plan.edges, counts)
+    return replace(summary, sketch_keys=keys.astype(np.uint16), sketch_counts=sketch)
 
 
 def of_channels(data: Data, axis: int, bins: int) -> list[Summary]:
@@ -143,7 +177,19 @@ class Channels:
 def channel_statistics(data: Data, axis: int) -> Channels:
     axis = checked_axis(data, axis)
     with passes.over(data, axis) as values:
-        state = values.scan(magnitudes=False)[0]
+        return channels_from(values.scan(magnitudes=False)[0], data, axis)
+
+
+def whole_from(state: Array) -> Summary:
+    """The statistics of floats whose squares don't overflow, from those of their channels."""
+    total, counts = state.sum(0), state[:, s.FINITE]
+    total[s.MEAN] = np.sum(counts * state[:, s.MEAN]) / max(total[s.FINITE], 1)
+    total[s.SQUARES] += np.sum(counts * (state[:, s.MEAN] - total[s.MEAN]) ** 2)
+    total[s.MIN], total[s.MAX] = state[:, s.MIN].min(), state[:, s.MAX].max()
+    return _summary(total.tolist(), False, _NO_COUNTS, _NO_COUNTS).bare()
+
+
+def channels_from(state: Array, data: Data, axis: int) -> Channels:
     with np.errstate(all="ignore"):
         statistics = np.stack([*state.T[[s.MIN, s.MAX, s.MEAN]], np.sqrt(state[:, s.SQUARES] / state[:, s.FINITE])])
     statistics[:, state[:, s.FINITE] == 0] = np.nan
@@ -198,9 +244,11 @@ def _summary(statistics: list[float], integer: bool, edges: Array, counts: Array
 
 def _of_patterns(table: Array, dtype: str, bins: int) -> Summary:
     """A narrow type has few possible values, and everything follows from how often each occurs."""
-    patterns = np.flatnonzero(table)
+    patterns = np.flatnonzero(table).astype(f"u{item_size(dtype)}")
     with np.errstate(invalid="ignore"):
-        values = patterns.astype(f"u{item_size(dtype)}").view(numpy_dtype(dtype)).astype(np.float64)
+        values = (passes.widened(patterns) if dtype == "bfloat16" else patterns.view(numpy_dtype(dtype))).astype(
+            np.float64
+        )
     weights = table[patterns]
     statistics = s.empty(1)[0].tolist()
     statistics[s.ZEROS :] = [

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from tensorlib.core.entry import Entry, Omission, Skipped, entry_in
-from tensorlib.core.errors import NeedsLayoutError, NoTensorsError, SourceError, TensorlibError
+from tensorlib.core.errors import AbsentError, NeedsLayoutError, NoTensorsError, SourceError, TensorlibError
 from tensorlib.core.meaning import Role
 from tensorlib.core.run import Contents, Run
 from tensorlib.core.tensor import Frame
@@ -73,10 +73,13 @@ def as_run(source: Run | str | os.PathLike[str] | Mapping[str, Any]) -> Run:
     return (source if isinstance(source, Run) else open_run(source)).dequantised()
 
 
-def open_location(location: str, permit: Permit | None = None, raw: RawLayout | None = None) -> Run:
+def open_location(
+    location: str, permit: Permit | None = None, raw: RawLayout | None = None, earlier: Run | None = None
+) -> Run:
+    """With an earlier opening of the same place, only the steps that are new or have changed are listed again."""
     tree = _tree(location, permit)
     tree.raw = raw
-    return _run(as_shown(location), folders.contents_of(tree), tree)
+    return _run(as_shown(location), folders.contents_of(tree), tree, earlier)
 
 
 def open_uploads(
@@ -138,7 +141,7 @@ def _tree(location: str, permit: Permit | None) -> Tree:
         return RemoteTree(location, permit)
     if path := existing(location):
         return LocalTree(path, permit)
-    raise SourceError(f"{displayable(location) or 'The empty path'} does not exist. Check the path.")
+    raise AbsentError(f"{displayable(location) or 'The empty path'} does not exist. Check the path.")
 
 
 def _with_meaning(load: Callable[[], Iterable[Entry | Skipped]], configs: config.Configs) -> list[Entry | Skipped]:
@@ -151,10 +154,27 @@ def _with_meaning(load: Callable[[], Iterable[Entry | Skipped]], configs: config
     return items
 
 
-def _run(location: str, contents: Contents, tree: Tree) -> Run:
+def _reuse(contents: Contents, tree: Tree, earlier: Run) -> None:
+    def key(frame: Frame) -> object:
+        return frame.paths, frame.naming, frame.step, frame.mode, frame.worker
+
+    same = tree.take_over(earlier.files) if isinstance(earlier.files, Tree) else set()
+    known = {key(one): one for one in earlier.stored_frames if one.loaded and one.paths and same.issuperset(one.paths)}
+    contents.frames = [
+        known[key(one)] if key(one) in known and _is_whole(known[key(one)]) else one for one in contents.frames
+    ]
+
+
+def _is_whole(frame: Frame) -> bool:
+    return not any(item.is_a_gap for item in frame.skipped)
+
+
+def _run(location: str, contents: Contents, tree: Tree, earlier: Run | None = None) -> Run:
     configs = config.Configs(tree)
     for frame in contents.frames:
         frame.load, frame.model_facts = partial(_with_meaning, frame.load, configs), configs.facts
+    if earlier:
+        _reuse(contents, tree, earlier)
     run = Run(location, contents, tree)
     if any(frame.entries for frame in reversed(run.frames)) or run.logged_names():
         return run

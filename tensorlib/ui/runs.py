@@ -4,18 +4,22 @@ import posixpath
 import re
 import threading
 import time
+from pathlib import Path
 
 import streamlit as st
 
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.run import Run
 from tensorlib.sources import opening
+from tensorlib.sources.formats import known
 from tensorlib.sources.io.trees import RawLayout
 from tensorlib.sources.opening import DEMO_RUNS
 from tensorlib.ui import cached, params
 from tensorlib.ui.server import policy
 
 UPLOAD = "upload:"  # In place of a path.
+POLL_SECONDS = 2
+KEPT_SECONDS = 15  # Work that no script waits for lasts this long after each poll that still wants it.
 _QUICK_SECONDS = 0.01
 
 
@@ -27,7 +31,7 @@ class _Followed:
         self._checked, self._cost = 0.0, _QUICK_SECONDS
 
     def load(self) -> Run:
-        self.run, self._checked = policy().open(self._location, self._raw), time.monotonic()
+        self.run, self._checked = policy().open(self._location, self._raw, self.run), time.monotonic()
         return self.run
 
     def follow(self) -> None:
@@ -67,6 +71,12 @@ def opened(location: str) -> Run:
     followed = _followed(policy().checked(location), raw)
     followed.follow()
     return followed.run or cached.waiting(f"open {location} {raw}", lambda _: followed.load(), "Opening the run")
+
+
+def may_fill(location: str) -> bool:
+    """Whether it is a folder, or may become one."""
+    path = opening.existing(opening.without_file_scheme(location))
+    return not opening.is_url(location) and (Path(path).is_dir() if path else not location.endswith(known.SUFFIXES))
 
 
 def has_changed(run: Run | None, location: str) -> bool:

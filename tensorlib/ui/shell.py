@@ -9,7 +9,7 @@ import streamlit as st
 from streamlit.navigation.page import Page
 
 from tensorlib.core.entry import Omission
-from tensorlib.core.errors import NeedsLayoutError
+from tensorlib.core.errors import AbsentError, NeedsLayoutError, NoTensorsError
 from tensorlib.core.run import Run
 from tensorlib.core.text import plural
 from tensorlib.sources.opening import DEMO_RUNS
@@ -26,7 +26,6 @@ PAGES = {
     "compare": "Compare",
 }
 _ABOUT_RAW = "If it holds raw numbers, give their type and shape in the sidebar."
-_POLL_SECONDS = 2
 _WRITING_SECONDS = 30  # A file that ends early is taken to be still growing for this long.
 
 
@@ -39,7 +38,7 @@ def run_page(page: Page, pages: Mapping[str, Page]) -> None:
         scripts = "".join(map(canvases.source, ["history.js", "drop.js"]))
         st.html(f"<script>{scripts}</script>", unsafe_allow_javascript=True)
     st.logo(str(canvases.WEB / "logo.svg"), size="large")
-    st.session_state["pages"] = pages
+    st.session_state["pages"], st.session_state["awaited"] = pages, None
     st.session_state["status"] = st.container(key="status").empty()
     notices = st.session_state["notices"] = st.container(key="notices")
     with st.sidebar:
@@ -58,6 +57,10 @@ def run_page(page: Page, pages: Mapping[str, Page]) -> None:
             if params.get("dtype"):
                 raise
             st.info(f"{sentence(str(error).partition(' If it')[0])} {_ABOUT_RAW}", icon=":material/data_array:")
+        except (AbsentError, NoTensorsError) as error:
+            if location == runs.UPLOAD or not runs.may_fill(location):
+                raise
+            st.info(f"**Waiting for a run to be written.** {sentence(str(error))}", icon=":material/hourglass_top:")
         if run:
             with choices:
                 view = st.session_state["view"] = sidebar.choose_view(run, location, known)
@@ -111,9 +114,12 @@ def _lines(texts: list[str]) -> str:
     return "\n".join([*texts[:200], *([f"And {len(texts) - 200:,} more."] if len(texts) > 200 else [])])
 
 
-@st.fragment(run_every=_POLL_SECONDS)
+@st.fragment(run_every=runs.POLL_SECONDS)
 def _follow(run: Run | None, location: str, waiting: int) -> None:
     # A user's change can arrive with this fragment's timed rerun, which would draw nothing of it.
     has_finished_a_file = run is not None and len(_unfinished(run)) < waiting
-    if runs.has_changed(run, location) or has_finished_a_file or not params.is_written():
+    if awaited := st.session_state["awaited"]:
+        awaited.keep(runs.KEPT_SECONDS)
+    has_news = has_finished_a_file or (awaited and awaited.future.done())
+    if runs.has_changed(run, location) or has_news or not params.is_written():
         st.rerun()

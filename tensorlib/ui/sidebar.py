@@ -1,5 +1,6 @@
 """Choosing a run, and what to look at in it."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 
@@ -72,7 +73,8 @@ def describe_raw() -> None:
 
 
 def choose_view(run: Run, location: str, known: list[str]) -> View:
-    run = run.corrected(corrections.in_url(run))
+    run = unextended = run.corrected(corrections.in_url(run))
+    run = run.whole(int(params.get("step"))) if re.fullmatch("[0-9]{1,18}", params.get("step")) else run
     match = controls.text("Filter", "match", placeholder="A regular expression", icon=":material/filter_alt:")
     mode = _one_of("Mode", "mode", run.modes(), clears=["step"])
     worker = _one_of("Worker", "worker", run.workers())
@@ -81,6 +83,8 @@ def choose_view(run: Run, location: str, known: list[str]) -> View:
     step = None if usual is None else controls.slider("Step", "step", steps, usual, gone="step")
     if steps and step == usual != steps[-1]:
         st.caption(":orange[The last step whose loss is finite.]")
+    if steps and location not in (runs.UPLOAD, *DEMO_RUNS):
+        _following()
     if len(steps) == 1:
         st.caption(f"Step {step:,}, the only one")
     everything = run.as_of(step, mode, worker)
@@ -94,7 +98,19 @@ def choose_view(run: Run, location: str, known: list[str]) -> View:
     muted = tuple(controls.listed("mute", RULES))
     selection = Selection(run, step, mode, worker, match, corrections.thresholds_in_url(), muted)
     corrections.reminder(selection)
-    return View(selection, location, known, steps, everything, tensors)
+    return View(selection, location, known, steps, everything, tensors, unextended)
+
+
+def _following() -> None:
+    if params.get("step"):
+        st.button(
+            "Paused. Follow new steps",
+            icon=":material/play_circle:",
+            type="tertiary",
+            on_click=lambda: params.put(step=None),
+        )
+    else:
+        st.caption(":green[:material/sensors:] Following new steps")
 
 
 def _one_of(label: str, key: str, options: list[str], clears: Sequence[str] = ()) -> str | None:
@@ -108,8 +124,11 @@ def share(view: View) -> None:
     with st.popover("Copy link", icon=":material/link:", width="stretch"):
         if view.location != runs.UPLOAD:
             place = {"run": view.location, "step": selection.step, "mode": selection.mode, "worker": selection.worker}
-            st.code(address_of(params.page(), params.pinned() | params.as_params(place)), None, wrap_lines=True)
-            st.caption("Opens on exactly this view. It holds no token.")
+            query = params.pinned() | params.as_params(place)
+            if view.steps and view.location not in DEMO_RUNS and st.toggle("Follow new steps", key="link_follows"):
+                query.pop("step", None)
+            st.code(address_of(params.page(), query), None, wrap_lines=True)
+            st.caption("Opens on this view. It holds no token.")
         elif folder is None:
             st.write("Dropped files are private to you. To share them, open them by their path.")
         elif (drop := drops.current()) and st.button("Save these files for others to open"):

@@ -18,7 +18,7 @@ from tensorlib.ui import controls, corrections, params
 from tensorlib.ui.markdown import code, sentence
 from tensorlib.ui.server import policy
 
-_MOST_OPTIONS = 5000
+_MOST_OPTIONS = 2000
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class View:
     steps: list[int]
     everything: list[Tensor]  # As of the step.
     tensors: list[Tensor]  # Those of them that match.
+    unextended_run: Run  # Without the points of a long log that the chosen step has added.
 
     @property
     def run(self) -> Run:
@@ -68,7 +69,16 @@ def pick_tensor(
     by_name, wanted = {tensor.name: tensor for tensor in candidates}, params.get("tensor")
     default = default if default in by_name else min(candidates, key=unsuitability).name
     default = params.steady_default(default, by_name)
-    names = [name for at, name in enumerate(by_name) if at < _MOST_OPTIONS or name in (default, wanted)]
+    listed = list(by_name)
+    if len(listed) > _MOST_OPTIONS:
+        hint = f"The list holds {_MOST_OPTIONS:,} names at a time. Type parts of a name to list those that have them."
+        parts = (
+            controls.text(f"Find among {len(listed):,}", "find", width=190, icon=":material/search:", help=hint)
+            .lower()
+            .split()
+        )
+        listed = [name for name in listed if all(part in f"{name} {by_name[name].label}".lower() for part in parts)]
+    names = list(dict.fromkeys([*listed[:_MOST_OPTIONS], *(name for name in (default, wanted) if name in by_name)]))
     # One that is filtered out, or merely doesn't suit this page, isn't gone.
     is_elsewhere = any(tensor.name == wanted for tensor in current_view().everything)
     gone = "" if is_elsewhere else "tensor"

@@ -6,14 +6,15 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
 
 import numpy as np
 
 from tensorlib.analysis.compare import permutations
 from tensorlib.core.data import Array, Data, Shape, is_integer
 from tensorlib.core.tensor import Tensor
-from tensorlib.reduce.engine import THREADS, parallel
-from tensorlib.reduce.passes import as_float
+from tensorlib.reduce.engine import THREADS, kernels, parallel
+from tensorlib.reduce.passes import as_float, as_float32, fits_float32, for_computing
 from tensorlib.reduce.reductions import cached_on_disk
 from tensorlib.sources.io.arrays import Reshaped, Transposed
 
@@ -143,13 +144,17 @@ def _measure(a: Data, b: Data, rtol: float | None, atol: float | None) -> Differ
     default_rtol, floor = tolerance(a.dtype, b.dtype)
     relative = default_rtol if rtol is None else rtol
     threads = 1 if any(file.slow for file in (*a.files, *b.files)) else THREADS
-    piece = _PIECE * (64 if threads == 1 < THREADS else 1)
-    with a.open() as first, b.open() as second:
+    compiled = kernels.compiled(a.size) if a.size > _PIECE and fits_float32(a.dtype) and fits_float32(b.dtype) else None
+    piece = _PIECE * (64 if threads == 1 < THREADS else 4 if compiled else 1)
+    with for_computing(a).open() as first, for_computing(b).open() as second:
 
         def part(start: int) -> _Part:
             stop = min(start + piece, a.size)
+            ours, theirs = first(start, stop), second(start, stop)
             with np.errstate(all="ignore"):
-                return _part(first(start, stop), second(start, stop), start, relative)
+                return (compiled and _fused_part(compiled, ours, theirs, start, relative)) or _part(
+                    ours, theirs, start, relative
+                )
 
         parts = parallel(part, range(0, a.size, piece), threads=threads) or [_Part()]
     count, only_a, only_b = sum(p.count for p in parts), sum(p.only_a for p in parts), sum(p.only_b for p in parts)
@@ -181,6 +186,18 @@ def _measure(a: Data, b: Data, rtol: float | None, atol: float | None) -> Differ
 
 def _index(flat: int, shape: Shape) -> list[int]:
     return [int(at) for at in np.unravel_index(flat, shape)] if shape else []
+
+
+def _fused_part(compiled: ModuleType, a: Array, b: Array, start: int, rtol: float) -> _Part | None:
+    """None where some values aren't finite, or may be a mask's."""
+    totals, largest, places = np.zeros(5), np.zeros(4), np.zeros(2, np.int64)
+    compiled.compare(as_float32(a), as_float32(b), rtol, totals, largest, places)
+    worst, worst_relative, excess, scale = largest.tolist()
+    if not (np.isfinite(totals).all() and 0 < scale < LEAST_FILL):
+        return None
+    sums = tuple((totals / [scale, *[scale**2] * 4]).tolist())
+    at, relative_at = (start + places).tolist()
+    return _Part(a.size, 0, 0, scale, sums, (worst, at), (worst_relative, relative_at), excess)
 
 
 def _part(stored_a: Array, stored_b: Array, start: int, rtol: float) -> _Part:

@@ -1,7 +1,7 @@
 """Which tensor of one run goes with which of the other."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from tensorlib.analysis.compare import aligning, folding
@@ -44,7 +44,7 @@ class Pairing:
 
 
 def pair(a: Side, b: Side, rules: Rules) -> Pairing:
-    pairing = Pairing()
+    pairing, (a, b) = Pairing(), (replace(side, run=side.run.whole(side.step)) for side in (a, b))
     steps_a, steps_b = _steps(a, rules), _steps(b, rules)
     common = sorted(set(steps_a) & set(steps_b))
     moments: list[tuple[int | None, int | None]] = [(step, step) for step in common]

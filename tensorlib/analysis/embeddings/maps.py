@@ -1,11 +1,11 @@
 """A matrix's rows as points in a plane."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensorlib.analysis.embeddings.matrices import blocks_of, vectors
+from tensorlib.analysis.embeddings.matrices import blocks_of, rows_of
 from tensorlib.core.data import Array
 from tensorlib.core.errors import TensorlibError, require
 from tensorlib.core.tensor import Tensor
@@ -24,17 +24,24 @@ class Plane:
 
 @cached_on_disk(Plane)
 def principal_axes(tensor: Tensor) -> Plane:
-    matrix = vectors(tensor)
-    sound = np.isfinite(matrix).all(1)
-    matrix = matrix if sound.all() else matrix[sound] if sound.any() else np.zeros((1, matrix.shape[1]))
-    centre = matrix.mean(0, dtype=np.float64)
-    if matrix.shape[1] > len(matrix) >= 2:
-        _, singular, turned = np.linalg.svd(matrix - centre, full_matrices=False)
+    rows, width = tensor.shape
+
+    def sound_blocks() -> Iterator[Array]:
+        return (block if (sound := np.isfinite(block).all(1)).all() else block[sound] for block in blocks_of(tensor))
+
+    count, centre = 0, np.zeros(width)
+    for block in sound_blocks():
+        count, centre = count + len(block), centre + block.sum(0, dtype=np.float64)
+    centre /= max(count, 1)
+    if width > rows and count >= 2:
+        _, singular, turned = np.linalg.svd(np.concatenate(list(sound_blocks())) - centre, full_matrices=False)
         variances, directions = singular**2, turned[:2].T
     else:
-        variances, directions = np.linalg.eigh(
-            sum((centred := block - centre).T @ centred for block in blocks_of(matrix))
-        )
+        scatter = np.zeros((width, width))
+        for block in sound_blocks():
+            centred = block - centre
+            scatter += centred.T @ centred
+        variances, directions = np.linalg.eigh(scatter)
         variances, directions = variances[::-1], directions[:, :-3:-1]
     directions = directions * np.sign(directions[np.abs(directions).argmax(0), [0, 1]])  # A sign that doesn't flip.
     return Plane(centre, directions, float(variances[:2].sum() / variances.sum()) if variances.sum() else 0.0)
@@ -68,9 +75,11 @@ def pca(tensor: Tensor, history: Sequence[Tensor]) -> Map:
 
 def _projected(tensor: Tensor, plane: Plane) -> Map:
     with np.errstate(all="ignore"):
-        blocks = blocks_of(vectors(tensor))
-        points = np.concatenate([(block - plane.centre) @ plane.directions for block in blocks])
-        norms = np.concatenate([np.sqrt(np.einsum("ij,ij->i", block, block, dtype=np.float64)) for block in blocks])
+        parts = [
+            ((block - plane.centre) @ plane.directions, np.sqrt(np.einsum("ij,ij->i", block, block, dtype=np.float64)))
+            for block in blocks_of(tensor)
+        ]
+    points, norms = map(np.concatenate, zip(*parts, strict=True))
     rows = np.flatnonzero(np.isfinite(points).all(1))
     return Map("PCA", rows, points[rows], norms[rows], _corners(points[rows]))
 
@@ -78,7 +87,7 @@ def _projected(tensor: Tensor, plane: Plane) -> Map:
 def tsne(tensor: Tensor) -> Map:
     """Of the first rows, which in a vocabulary are the commonest."""
     manifold = require("sklearn.manifold", "tsne", "A t-SNE map")
-    matrix = vectors(tensor)[:TSNE_ROWS]
+    matrix = rows_of(tensor, range(min(TSNE_ROWS, tensor.shape[0])))
     rows = np.flatnonzero(np.isfinite(matrix).all(1))
     if len(rows) < 5 or not np.ptp(matrix[rows], axis=0).any():
         raise TensorlibError(f"{tensor.name} has too few distinct finite rows for t-SNE. Use the PCA map.")

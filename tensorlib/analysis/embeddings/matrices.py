@@ -1,6 +1,8 @@
 """Any matrix whose rows are items: which tensors are such, the neighbours of a row, and odd rows."""
 
-from collections.abc import Sequence
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,13 +12,13 @@ from tensorlib.core.errors import TensorlibError
 from tensorlib.core.meaning import AxisKind, Role
 from tensorlib.core.tensor import Tensor
 from tensorlib.reduce import reductions
-from tensorlib.reduce.passes import as_float
+from tensorlib.reduce.engine import stop_if_abandoned
+from tensorlib.reduce.passes import as_float, channel_rows, for_computing, take
 from tensorlib.semantics import names
 from tensorlib.semantics.axes import Basis, axes_of
 from tensorlib.sources.io.arrays import Transposed
 
-MOST_VALUES = 2**30
-_BLOCK_VALUES = 2**22
+_BLOCK_VALUES = 2**21
 
 
 def candidates(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -41,18 +43,20 @@ def with_items_in_rows(tensor: Tensor) -> Tensor:
     return replace(tensor, entry=turned)
 
 
-def vectors(tensor: Tensor) -> Array:
-    if len(tensor.shape) != 2 or not 0 < tensor.data.size <= MOST_VALUES:
-        raise TensorlibError(
-            f"{tensor.name} has the shape {tensor.shape}. Choose a matrix of up to {MOST_VALUES:,} values."
-        )
+def blocks_of(tensor: Tensor) -> Iterator[Array]:
+    """A few rows at a time."""
+    if len(tensor.shape) != 2 or not tensor.data.size:
+        raise TensorlibError(f"{tensor.name} has the shape {tensor.shape}. Choose a matrix.")
     if tensor.dtype in ("float64", "complex128") and (reductions.statistics(tensor).max_abs or 0) > 1e140:
         raise TensorlibError(f"{tensor.name} has values above 1e140, whose distances overflow. Choose an earlier step.")
-    return as_float(tensor.data.read())
+    with channel_rows(tensor.data, 0, _BLOCK_VALUES) as (blocks, read):
+        for rows in blocks:
+            stop_if_abandoned()
+            yield as_float(read(rows))
 
 
-def blocks_of(matrix: Array) -> list[Array]:
-    return np.array_split(matrix, min(len(matrix), -(-matrix.size // _BLOCK_VALUES)))
+def rows_of(tensor: Tensor, rows: Sequence[int]) -> Array:
+    return as_float(take(for_computing(tensor.data), 0, rows))
 
 
 @dataclass(frozen=True)
@@ -64,15 +68,14 @@ class Neighbour:
 
 def neighbours(tensor: Tensor, row: int, count: int, by_distance: bool = False) -> list[Neighbour]:
     """On the full vectors. A row of zeros has no cosine, and one with NaN no place at all."""
-    matrix = vectors(tensor)
-    query = matrix[row].astype(np.float64)
+    query = rows_of(tensor, [row])[0].astype(np.float64)
     if not np.isfinite(query).all() or not (by_distance or query.any()):
         raise TensorlibError(
             f"Row {row} of {tensor.name} is all zeros or not finite, so it has no direction. Choose another."
         )
     cosines, distances = [], []
     with np.errstate(all="ignore"):
-        for block in blocks_of(matrix):
+        for block in blocks_of(tensor):
             wide = block.astype(np.float64)
             cosines.append(
                 np.clip(wide @ query / np.sqrt(np.einsum("ij,ij->i", wide, wide)) / np.linalg.norm(query), -1, 1)
@@ -90,16 +93,24 @@ def neighbours(tensor: Tensor, row: int, count: int, by_distance: bool = False) 
 
 def odd_rows(tensor: Tensor, earliest: Tensor | None) -> dict[str, list[int]]:
     """Rows that are zero, not finite, a copy of an earlier row, or the same as at the first step."""
-    matrix = vectors(tensor)
-    zero, broken = np.count_nonzero(matrix, axis=1) == 0, ~np.isfinite(matrix).all(1)
-    first_with: dict[int, int] = {}
-    twins = [first_with.setdefault(hash(vector.tobytes()), row) for row, vector in enumerate(matrix)]
+    flags, hashes = [], list[bytes]()
+    for block in blocks_of(tensor):
+        flags.append(np.stack([~block.any(1), ~np.isfinite(block).all(1)]))
+        hashes += [hashlib.sha1(row.tobytes(), usedforsecurity=False).digest() for row in block]
+    zero, broken = np.concatenate(flags, axis=1)
+    first_with: dict[bytes, int] = {}
     copies = [
         row
-        for row, twin in enumerate(twins)
-        if twin != row and not zero[row] and np.array_equal(matrix[row], matrix[twin])
+        for row, own in enumerate(hashes)
+        if first_with.setdefault(own, row) != row and not (zero[row] or broken[row])
     ]
     found = {"zero": np.flatnonzero(zero).tolist(), "not finite": np.flatnonzero(broken).tolist(), "duplicated": copies}
     if earliest and earliest.has_values and earliest.shape == tensor.shape and earliest.step != tensor.step:
-        found["never updated"] = np.flatnonzero((vectors(earliest) == matrix).all(1)).tolist()
+        found["never updated"] = [row for row, still in enumerate(_are_equal(earliest, tensor)) if still]
     return {kind: rows for kind, rows in found.items() if rows}
+
+
+def _are_equal(a: Tensor, b: Tensor) -> Iterator[bool]:
+    """Row by row. The two may be read in blocks of different sizes."""
+    rows = (itertools.chain.from_iterable(blocks_of(one)) for one in (a, b))
+    return (bool((x == y).all()) for x, y in zip(*rows, strict=True))

@@ -40,7 +40,7 @@ def settle(run: Run, answers: Answers, ours: Traits, theirs: Traits | None) -> A
         raise TensorlibError(
             f"There is a class {highest:,}, but {excess}. Set the number of classes, or the label to ignore."
         )
-    names = _names_beside(run, width) if names is None else names
+    names = _names_beside(run, width) if answers.asked.class_names is None else answers.asked.class_names
     if (
         answers.task == "tokens"
         and not names

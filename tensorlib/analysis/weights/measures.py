@@ -1,5 +1,6 @@
 """Reductions that are about weights: dead channels, change, quantisation noise and rank."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -7,20 +8,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorlib.analysis.weights import screening
 from tensorlib.core.data import Array, numpy_dtype
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.selection import Threshold, Thresholds
 from tensorlib.core.tensor import Tensor
 from tensorlib.reduce import reductions
-from tensorlib.reduce.engine import parallel
-from tensorlib.reduce.passes import PIECE, as_float, take
+from tensorlib.reduce.engine import parallel, stop_if_abandoned
+from tensorlib.reduce.passes import PIECE, as_float, channel_rows, for_computing, take
 from tensorlib.reduce.reductions import cached_on_disk
 from tensorlib.semantics import names
 from tensorlib.semantics.axes import channel_axis
 
 INT4_GROUP = 32
 FORMATS = ("int8 per tensor", "int8 per channel", f"int4 in groups of {INT4_GROUP}", "float16", "bfloat16", "float8")
-MOST_MATRIX_VALUES = 2**27
+MOST_SHORTER_SIDE = 16_384  # Of a matrix that is decomposed.
+_MOST_COMPARED = 4096  # Rows, with each other.
 DEAD_WEIGHT = Threshold("dead_weight", 1e-40)
 DEAD_WEIGHT_RATIO = Threshold("dead_weight_ratio", 1e-3)
 OUTLIER_RATIO = Threshold("outlier_ratio", 8)
@@ -28,8 +31,10 @@ OUTLIER_RATIO = Threshold("outlier_ratio", 8)
 
 def dead_limit(largest: Array, limits: Thresholds) -> float:
     """The largest absolute weight at or below which a channel counts as dead."""
-    known = largest[np.isfinite(largest)]
-    return max(limits[DEAD_WEIGHT], limits[DEAD_WEIGHT_RATIO] * float(np.percentile(known, 90)) if known.size else 0)
+    known = np.sort(largest[np.isfinite(largest)])
+    # It is the 90th percentile, for which NumPy's own function takes ten times as long on a small layer.
+    large = float(np.interp(0.9 * (known.size - 1), np.arange(known.size), known)) if known.size else 0
+    return max(limits[DEAD_WEIGHT], limits[DEAD_WEIGHT_RATIO] * large)
 
 
 def dead_channels(weight: Tensor, limits: Thresholds) -> list[int]:
@@ -78,11 +83,15 @@ def update_ratio(before: Tensor, after: Tensor) -> float | None:
 
 def _rows(weight: Tensor, axis: int, most: int = 8 * PIECE) -> Iterator[Array]:
     """A few output channels at a time, each as a row, with non-finite values as zeros."""
-    channels = weight.shape[axis]
-    count = max(most * channels // max(weight.data.size, 1), 1)
-    for start in range(0, channels, count):
-        block = np.moveaxis(as_float(take(weight.data, axis, range(start, min(start + count, channels)))), axis, 0)
-        yield np.nan_to_num(block.reshape(len(block), -1), copy=False, nan=0, posinf=0, neginf=0)
+    with channel_rows(weight.data, axis, most) as (blocks, read):
+        for rows in blocks:
+            stop_if_abandoned()
+            yield _finite(read(rows))
+
+
+def _finite(values: Array) -> Array:
+    values = as_float(values)
+    return values if np.isfinite(values).all() else np.nan_to_num(values, nan=0, posinf=0, neginf=0)
 
 
 @dataclass(frozen=True)
@@ -91,47 +100,41 @@ class Fitness:
 
 
 @cached_on_disk(Fitness)
-def fitness(weight: Tensor, axis: int) -> Fitness:
-    """Signal to noise. Integers are symmetric, float8 is e4m3 scaled to the tensor, and floats saturate."""
+def fitness(weight: Tensor, axis: int, formats: int = len(FORMATS)) -> Fitness:
+    """Signal to noise, in the first so many formats. Integers are symmetric, float8 is e4m3 scaled to the tensor, and
+    floats saturate.
+    """
     summary = reductions.statistics(weight)
-    if summary.non_finite:
-        return Fitness([-math.inf] * len(FORMATS))
     peak = float(summary.max_abs or 0)
-    if not peak:
-        return Fitness([math.inf] * len(FORMATS))
+    if summary.non_finite or not peak:
+        return Fitness([-math.inf if summary.non_finite else math.inf] * formats)
 
     def energies(rows: Array) -> list[float]:
-        groups = np.pad(rows, ((0, 0), (0, -rows.shape[1] % INT4_GROUP))).reshape(-1, INT4_GROUP)
         with np.errstate(all="ignore"):
-            errors = (
-                rows,
-                _rounding_error(rows, np.asarray(peak, rows.dtype), 127),
-                _rounding_error(rows, np.abs(rows).max(1, keepdims=True), 127),
-                _rounding_error(groups, np.abs(groups).max(1, keepdims=True), 7),
-                rows - np.clip(rows, -65504, 65504).astype(np.float16),
-                rows - np.clip(rows, -3.38e38, 3.38e38).astype(numpy_dtype("bfloat16")).astype(rows.dtype),
-                rows - (rows / peak * 448).astype(numpy_dtype("float8_e4m3fn")).astype(rows.dtype) / 448 * peak,
-            )
+            errors = itertools.islice(_errors(rows, peak), formats + 1)
             return [float(np.square(error / peak).sum(dtype=np.float64)) for error in errors]
 
-    totals = np.zeros(1 + len(FORMATS))
+    totals = np.zeros(1 + formats)
     for rows in _rows(weight, axis):
-        totals += np.sum(parallel(energies, np.array_split(rows, min(len(rows), -(-rows.size // 2**17)))), axis=0)
+        totals += np.sum(parallel(energies, np.array_split(rows, min(len(rows), -(-rows.size // 2**16)))), axis=0)
     return Fitness([10 * math.log10(totals[0] / noise) if noise else math.inf for noise in totals[1:]])
+
+
+def _errors(rows: Array, peak: float) -> Iterator[Array]:
+    """The values themselves, and then what each of FORMATS loses."""
+    yield rows
+    yield _rounding_error(rows, np.asarray(peak, rows.dtype), 127)
+    yield _rounding_error(rows, np.abs(rows).max(1, keepdims=True), 127)
+    groups = np.pad(rows, ((0, 0), (0, -rows.shape[1] % INT4_GROUP))).reshape(-1, INT4_GROUP)
+    yield _rounding_error(groups, np.abs(groups).max(1, keepdims=True), 7)
+    yield rows - np.clip(rows, -65504, 65504).astype(np.float16)
+    yield rows - np.clip(rows, -3.38e38, 3.38e38).astype(numpy_dtype("bfloat16")).astype(rows.dtype)
+    yield rows - (rows / peak * 448).astype(numpy_dtype("float8_e4m3fn")).astype(rows.dtype) / 448 * peak
 
 
 def _rounding_error(values: Array, peak: Array, levels: int) -> Array:
     scale = np.where(peak / levels > 0, peak / levels, 1)
     return np.asarray(values - np.rint(values / scale) * scale)
-
-
-def matrix(weight: Tensor, axis: int) -> Array:
-    """The weight with a row for each output channel, and all its other axes flattened into columns."""
-    if not 0 < weight.data.size <= MOST_MATRIX_VALUES:
-        raise TensorlibError(
-            f"{weight.name} has {weight.data.size:,} values, and 1 to {MOST_MATRIX_VALUES:,} are needed."
-        )
-    return next(_rows(weight, axis, MOST_MATRIX_VALUES))
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,14 +159,21 @@ class Spectrum:
 
 @cached_on_disk(Spectrum)
 def spectrum(weight: Tensor, axis: int) -> Spectrum:
-    rows, peak = matrix(weight, axis), float(reductions.statistics(weight).max_abs or 1)
-    if rows.size <= 2**16:
-        return Spectrum(np.linalg.svd(rows.astype(np.float64) / peak, compute_uv=False), peak)
+    count, peak = weight.shape[axis], float(reductions.statistics(weight).max_abs or 1)
+    width = weight.data.size // max(count, 1)
+    if not 0 < min(count, width) <= MOST_SHORTER_SIDE:
+        raise TensorlibError(
+            f"{weight.name} is {count:,} by {width:,}, and its shorter side must be 1 to {MOST_SHORTER_SIDE:,}."
+        )
+    blocks = _rows(weight, axis)
+    if weight.data.size <= 2**16:
+        return Spectrum(np.linalg.svd(next(blocks).astype(np.float64) / peak, compute_uv=False), peak)
+    if count < width:
+        whole = np.concatenate(list(blocks))
+        blocks = (whole[:, start : start + 4096].T for start in range(0, width, 4096))
     # The Gram matrix is many times faster, and right to about 1e-8 of the largest value.
-    tall = rows if len(rows) >= rows.shape[1] else rows.T
-    gram = np.zeros((tall.shape[1],) * 2)
-    for start in range(0, len(tall), 4096):
-        block = tall[start : start + 4096].astype(np.float64) / peak
+    gram = np.zeros((min(count, width),) * 2)
+    for block in (block.astype(np.float64) / peak for block in blocks):
         gram += block.T @ block
     return Spectrum(np.sqrt(np.maximum(np.linalg.eigvalsh(gram)[::-1], 0)), peak)
 
@@ -176,10 +186,31 @@ class Twins:
     cosine: Array
 
 
+def twins(weight: Tensor, axis: int, least_cosine: float) -> Twins | None:
+    """Only cosines from the least one up are sure to be found. None where that would take too long."""
+    if not screening.is_screened(weight):
+        return _twins_among(weight, axis, np.arange(weight.shape[axis]))
+    if least_cosine < screening.LEAST_COSINE and weight.shape[axis] > _MOST_COMPARED:
+        return None
+    return _large_twins(weight, axis, least_cosine >= screening.LEAST_COSINE)
+
+
 @cached_on_disk(Twins)
-def twins(weight: Tensor, axis: int) -> Twins:
-    rows = matrix(weight, axis)
-    rows = (rows / np.maximum(np.abs(rows).max(1, keepdims=True), np.finfo(rows.dtype).tiny)).astype(np.float32)
-    rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1)
-    cosines = np.tril(rows @ rows.T, -1)
-    return Twins(cosines.argmax(1), cosines.max(1))
+def _large_twins(weight: Tensor, axis: int, is_screened: bool) -> Twins:
+    return _twins_among(
+        weight, axis, screening.screen(weight, axis).suspects if is_screened else np.arange(weight.shape[axis])
+    )
+
+
+def _twins_among(weight: Tensor, axis: int, suspects: Array) -> Twins:
+    found = Twins(np.zeros(weight.shape[axis], np.int64), np.zeros(weight.shape[axis], np.float32))
+    # Like rows are together, and the groups overlap, so that none is parted from its copy.
+    starts = range(0, max(len(suspects) - _MOST_COMPARED // 8, 1), _MOST_COMPARED * 7 // 8)
+    for own in (np.sort(suspects[start : start + _MOST_COMPARED]) for start in starts if len(suspects) > 1):
+        rows = _finite(np.moveaxis(take(for_computing(weight.data), axis, own.tolist()), axis, 0).reshape(len(own), -1))
+        rows = (rows / np.maximum(np.abs(rows).max(1, keepdims=True), np.finfo(rows.dtype).tiny)).astype(np.float32)
+        rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1)
+        cosines = np.tril(rows @ rows.T, -1)
+        nearer = cosines.max(1) > found.cosine[own]
+        found.nearest[own[nearer]], found.cosine[own[nearer]] = own[cosines.argmax(1)[nearer]], cosines.max(1)[nearer]
+    return found

@@ -1,9 +1,11 @@
 """How the tensors of each layer fare over steps."""
 
 import math
+import weakref
 from bisect import bisect_left
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,11 +13,12 @@ from tensorlib.analysis.weights import measures
 from tensorlib.core.data import Array, Progress, no_progress
 from tensorlib.core.entry import Skipped
 from tensorlib.core.meaning import Role
-from tensorlib.core.run import Run, evenly
+from tensorlib.core.run import Run
 from tensorlib.core.selection import Selection
 from tensorlib.core.summary import Summary
-from tensorlib.core.tensor import Tensor, matching
+from tensorlib.core.tensor import Frame, Tensor, matching
 from tensorlib.reduce import reductions
+from tensorlib.reduce.engine import stop_if_abandoned
 from tensorlib.semantics.network import layer_name
 
 MOST_STEPS = 200  # Columns of a map. A longer run shows evenly spaced steps, and says so.
@@ -57,29 +60,71 @@ def measured(measure: str, before: Tensor | None, tensor: Tensor) -> float | Non
     return measures.update_ratio(before, tensor) if before else None
 
 
+@dataclass(frozen=True, eq=False)
+class _Column:
+    names: tuple[str, ...]
+    values: Array
+    absent: Array
+
+
+_columns: WeakKeyDictionary[Frame, dict[object, _Column]] = WeakKeyDictionary()
+
+
+def _column(selection: Selection, frame: Frame, role: Role, measure: str, earlier: Frame | None) -> _Column:
+    """It is kept with its frame, which a growing run keeps from one opening to the next."""
+    run, known = selection.run, _columns.setdefault(frame, {})
+    key = (
+        role,
+        measure,
+        selection.match,
+        run.corrections,
+        weakref.ref(earlier) if earlier and measure == "update ratio" else None,
+    )
+    if key not in known:
+        own = [
+            t
+            for t in run.of(frame)
+            if t.role is role and not (t.is_scalar or (role.is_parameter_shaped and len(t.shape) == 1))
+        ]
+        before = {tensor.name: tensor for tensor in run.of(earlier)} if key[-1] and earlier else {}
+        own = matching(own, selection.match)
+        results = reductions.for_each(lambda tensor: measured(measure, before.get(tensor.name), tensor), own)
+        values = [None if isinstance(result, Skipped) else result for result in results]
+        absent = np.array([value is None for value in values], bool)
+        known[key] = _Column(
+            tuple(tensor.name for tensor in own), np.array([value or 0 for value in values], float), absent
+        )
+    return known[key]
+
+
 def step_map(selection: Selection, role: Role, measure: str, progress: Progress = no_progress) -> StepMap:
     """Among weights and gradients, biases and the scales of norm layers are left out."""
     steps = selection.steps()
-    shown = evenly(steps, MOST_STEPS)
-    series: dict[str, dict[int, Tensor]] = {}
-    for step in shown:
-        for tensor in selection.run.tensors(None, step, selection.mode, selection.worker):
-            is_vector_of_parameters = role.is_parameter_shaped and len(tensor.shape) == 1
-            if tensor.role is role and tensor.step is not None and not (tensor.is_scalar or is_vector_of_parameters):
-                series.setdefault(tensor.name, {}).setdefault(step, tensor)
-    names = [tensor.name for tensor in matching([next(iter(own.values())) for own in series.values()], selection.match)]
-    before = {after: earlier for name in names for earlier, after in pairwise(series[name].values())}
-    tensors = [tensor for name in names for tensor in series[name].values()]
-    statistics = reductions.for_each(lambda tensor: measured(measure, before.get(tensor), tensor), tensors, progress)
-    used = sorted({tensor.step or 0 for tensor in tensors})
-    rows, columns = ({key: at for at, key in enumerate(keys)} for keys in (names, used))
-    values, absent = np.zeros((len(names), len(used))), np.ones((len(names), len(used)), bool)
-    for tensor, value in zip(tensors, statistics, strict=True):
-        if value is not None and not isinstance(value, Skipped):
-            cell = rows[tensor.name], columns[tensor.step or 0]
-            values[cell], absent[cell] = value, False
-    layers = [layer_name(next(iter(series[name].values()))) for name in names]
-    return StepMap(names, used, values, absent, len(steps) if len(steps) > MOST_STEPS else len(used), layers)
+    # With a power of two for a stride, a growing run keeps most of its columns.
+    shown = sorted({*steps[:: 1 << ((len(steps) - 1) // MOST_STEPS).bit_length()], *steps[-1:]})
+    found: list[tuple[int, _Column]] = []
+    rows: dict[str, int] = {}
+    layers, earlier = [], None
+    for at, step in enumerate(shown):
+        stop_if_abandoned()
+        progress(at, len(shown))
+        frames = selection.run.frames_at(step, selection.mode, selection.worker)
+        own = [(frame, one) for frame in frames if (one := _column(selection, frame, role, measure, earlier)).names]
+        for frame, column in own:
+            if not found or column.names != found[-1][1].names:
+                fresh = set(column.names) - rows.keys()
+                for tensor in (tensor for tensor in selection.run.of(frame) if tensor.name in fresh):
+                    rows[tensor.name] = len(rows)
+                    layers.append(layer_name(tensor))
+            found.append((step, column))
+        earlier = own[0][0] if own else earlier
+    used = {step: at for at, step in enumerate(dict.fromkeys(step for step, _ in found))}
+    values, absent = np.zeros((len(rows), len(used))), np.ones((len(rows), len(used)), bool)
+    places_of = cache(lambda names: np.array([rows[name] for name in names]))
+    for step, column in reversed(found):  # The first frame of a step counts.
+        places = places_of(column.names)
+        values[places, used[step]], absent[places, used[step]] = column.values, column.absent
+    return StepMap(list(rows), list(used), values, absent, len(steps) if len(steps) > len(shown) else len(used), layers)
 
 
 def last_sound_step(run: Run, mode: str | None, worker: str | None) -> int:

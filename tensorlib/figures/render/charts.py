@@ -78,7 +78,7 @@ def all_remarks(figure: Charted) -> tuple[str, ...]:
     if not isinstance(figure, Lines) or figure.band_span or figure.as_points:
         return figure.remarks
     is_thinned = any(len(line.xs) > MOST_POINTS for line in figure.lines)
-    is_cut = figure.log and any(y is not None and y <= 0 for line in figure.lines for y in line.ys)
+    is_cut = figure.log and any(np.any(np.asarray(line.ys, float) <= 0) for line in figure.lines)
     return remarks_of(
         *figure.remarks,
         "Long lines are drawn through the extremes of each stretch." if is_thinned else None,
@@ -317,7 +317,7 @@ def _lines(layers: _Layers, figure: Lines) -> int:
     rows, rings = [], []
     for line in figure.lines:
         for at in _thinned(line, MOST_POINTS):
-            x, y = line.xs[at], line.ys[at]
+            x, y = int(line.xs[at]), None if (own := line.ys[at]) is None else float(own)
             is_drawable = y is not None and math.isfinite(y) and (y > 0 or not figure.log)
             row = {"series": line.name, "x": x, "value": y if is_drawable else None}
             rows.append(row | {"name": line.tensors[at]} if line.tensors else row)

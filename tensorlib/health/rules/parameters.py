@@ -47,7 +47,7 @@ def dead_channels(evidence: Evidence) -> Iterator[Finding]:
         if not dead or (last.step == 0 and evidence[last].max_abs == 0):  # Some layers are meant to start at zero.
             continue
         total = last.shape[channel_axis(last)]
-        counts = [len(measures.dead_channels(tensor, limits)) for tensor in series]
+        counts = [*(len(measures.dead_channels(tensor, limits)) for tensor in series[:-1]), len(dead)]
         grown = len(dead) > counts[0]
         first = next(tensor for tensor, count in zip(series, counts, strict=True) if count > counts[0] or not grown)
         large = len(dead) >= limits[DEAD_LAYER_SHARE] * total

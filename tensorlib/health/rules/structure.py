@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorlib.analysis.weights import measures
+from tensorlib.analysis.weights import measures, screening
 from tensorlib.core.data import is_integer
 from tensorlib.core.selection import Threshold
 from tensorlib.core.tensor import Tensor
@@ -16,7 +16,7 @@ from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
 from tensorlib.health.proofs import Proof
 from tensorlib.health.rule import PassedOver, RuleKind, found, rule
-from tensorlib.reduce.engine import parallel
+from tensorlib.reduce.engine import parallel, stop_if_abandoned
 from tensorlib.semantics.axes import channel_axis
 from tensorlib.semantics.names import other_lora_factor
 
@@ -25,8 +25,7 @@ LOW_RANK_SHARE = Threshold("low_rank_share", 0.25)
 DUPLICATE_COSINE = Threshold("duplicate_cosine", 0.999)
 
 MOST_NOTES = 3  # For each rule. Healthy large models have dozens, and the rest are named in the last.
-MOST_VALUES = 2**22
-MOST_CHANNELS = 4096
+_MARGIN = 1.25  # For the chance in a screen.
 
 
 def _latest(evidence: Evidence) -> list[Tensor]:
@@ -36,19 +35,13 @@ def _latest(evidence: Evidence) -> list[Tensor]:
     return [series[-1] for series in evidence.needs(floats, "weights of rank 2 or more, saved in full")]
 
 
-def _affordable(evidence: Evidence, purpose: str, least_side: int) -> tuple[list[Tensor], list[PassedOver]]:
-    weights = [weight for weight in _latest(evidence) if min(_sides(weight)) >= least_side]
-    small = [weight for weight in weights if weight.data.size <= MOST_VALUES and _sides(weight)[0] <= MOST_CHANNELS]
-    too_large = len(weights) - len(small)
-    return small, [PassedOver(f"{purpose} of {plural(too_large, 'very large weight')}")] if too_large else []
-
-
 def _widest_channels(finding: Finding, weight: Tensor) -> Proof:
     return Proof("channels", tuple(finding.channels[: proofs.MOST_LEADING]))
 
 
 def _copies_beside_originals(finding: Finding, weight: Tensor) -> Proof:
-    twins = measures.twins(weight, channel_axis(weight))
+    twins = measures.twins(weight, channel_axis(weight), finding.evidence["least_cosine"])
+    assert twins
     named = set(finding.channels)
     copies = sorted(named, key=lambda channel: (-twins.cosine[channel], channel))
     pairs = [channel for copy in copies for channel in (int(twins.nearest[copy]), copy) if channel in named]
@@ -83,7 +76,7 @@ def outliers(evidence: Evidence) -> Iterator[Finding]:
         channels = measures.outlier_channels(weight, evidence.limits)
         if not 0 < len(channels) <= max(_sides(weight)[0] / 8, 1):
             continue
-        per_tensor, per_channel, *_ = measures.fitness(weight, channel_axis(weight)).snr_db
+        per_tensor, per_channel, *_ = measures.fitness(weight, channel_axis(weight), 2).snr_db
         if evidence.limits[OUTLIER_LOSS_DB] <= per_channel - per_tensor < np.inf:
             message = (
                 f"The range of {weight.label} is stretched by {plural(len(channels), 'channel')} "
@@ -115,7 +108,17 @@ def outliers(evidence: Evidence) -> Iterator[Finding]:
     thresholds=(LOW_RANK_SHARE,),
 )
 def low_rank(evidence: Evidence) -> Iterator[Finding | PassedOver]:
-    weights, passed_over = _affordable(evidence, "The rank", 16)
+    def is_suspect(weight: Tensor) -> bool:
+        least = screening.screen(weight, channel_axis(weight)).least_rank if screening.is_screened(weight) else 0
+        return least < _MARGIN * evidence.limits[LOW_RANK_SHARE] * min(_sides(weight))
+
+    suspects = [weight for weight in _latest(evidence) if min(_sides(weight)) >= 16 and is_suspect(weight)]
+    weights = [weight for weight in suspects if min(_sides(weight)) <= measures.MOST_SHORTER_SIDE]
+    passed_over = [
+        PassedOver(f"The rank of {weight.label}, which is too large")
+        for weight in suspects
+        if min(_sides(weight)) > measures.MOST_SHORTER_SIDE
+    ]
     spectra = parallel(lambda weight: measures.spectrum(weight, channel_axis(weight)), weights, threads=1)
     scored = []
     for weight, spectrum in zip(weights, spectra, strict=True):
@@ -142,16 +145,17 @@ def low_rank(evidence: Evidence) -> Iterator[Finding | PassedOver]:
     explained_in_layer_by=("low-rank",),
 )
 def duplicate_channels(evidence: Evidence) -> Iterator[Finding | PassedOver]:
-    affordable, passed_over = _affordable(evidence, "Duplicate channels", 2)
-    weights = [
-        weight for weight in affordable if _sides(weight)[1] >= 8 and other_lora_factor(weight.name) == weight.name
-    ]
-    scored = []
-    for weight, twins in zip(
-        weights, parallel(lambda w: measures.twins(w, channel_axis(w)), weights, threads=1), strict=True
-    ):
-        dead = set(measures.dead_channels(weight, evidence.limits))
-        copies = [int(c) for c in np.flatnonzero(twins.cosine >= evidence.limits[DUPLICATE_COSINE]) if c not in dead]
+    least, scored, passed_over = evidence.limits[DUPLICATE_COSINE], [], []
+    for weight in _latest(evidence):
+        stop_if_abandoned()
+        if _sides(weight)[0] < 2 or _sides(weight)[1] < 8 or other_lora_factor(weight.name) != weight.name:
+            continue
+        twins = measures.twins(weight, channel_axis(weight), least)
+        if twins is None:
+            passed_over.append(PassedOver(f"Copies in {weight.label}, which is too large for so low a cosine"))
+            continue
+        copies = np.flatnonzero(twins.cosine >= least).tolist()
+        copies = sorted(set(copies) - set(measures.dead_channels(weight, evidence.limits))) if copies else []
         if copies:
             message = (
                 f"{weight.label} has near copies of {plural(len(copies), 'channel')}: such as {copies[0]} of "
@@ -161,7 +165,7 @@ def duplicate_channels(evidence: Evidence) -> Iterator[Finding | PassedOver]:
             scored.append(
                 (
                     len(copies) / _sides(weight)[0],
-                    found("note", weight, message, channels, evidence={"copies": len(copies)}),
+                    found("note", weight, message, channels, evidence={"copies": len(copies), "least_cosine": least}),
                 )
             )
     return itertools.chain(_worst(scored), passed_over)

@@ -26,7 +26,8 @@ def listed(file: File, depth: int = 0) -> list[Entry | Skipped]:
     for entry in filter(None, map(entry_in, items)):
         entry.file = file.name
     is_log = any(
-        isinstance(item, events.Restart) or (isinstance(item, Entry) and item.step is not None) for item in items
+        isinstance(item, events.Restart | events.Stretch) or (isinstance(item, Entry) and item.step is not None)
+        for item in items
     )
     return events.continued([items]) if is_log else items
 

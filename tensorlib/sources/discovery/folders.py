@@ -106,14 +106,17 @@ def _frames(items: Iterable[Entry | Skipped]) -> list[Frame]:
     by_step: dict[int | None, list[Entry | Skipped]] = {}
     for item in items:
         by_step.setdefault(item.step if isinstance(item, Entry) else None, []).append(item)
-    return [Frame(partial(list, found), step) for step, found in by_step.items()]
+    frames = [Frame(partial(list, found), step) for step, found in by_step.items()]
+    for frame, found in zip(frames, by_step.values(), strict=True):
+        frame.has_columns = any(isinstance(item, Entry) and item.column for item in found)
+    return frames
 
 
 def _absorb(run: Contents, part: Contents, prefix: str) -> None:
     def renamed(frame: Frame) -> Iterator[Entry | Skipped]:
         return _named(frame.load(), prefix, prefix)
 
-    run.frames += [Frame(partial(renamed, f), f.step, f.mode, f.worker) for f in part.frames] if prefix else part.frames
+    run.frames += [f.like(partial(renamed, f), prefix) for f in part.frames] if prefix else part.frames
     run.notes += part.notes
     run.logs += [replace(log, prefix=prefix + log.prefix) for log in part.logs]
     if not prefix:
@@ -154,7 +157,8 @@ class _Loose:
         for step in dict.fromkeys([*by_step, *albums]):
             if step is not None:
                 load = partial(self._items, by_step.get(step, []), several, albums.get(step, {}))
-                self._found.frames.append(Frame(load, step))
+                own_files = (*by_step.get(step, []), *(path for own in albums.get(step, {}).values() for path in own))
+                self._found.frames.append(Frame(load, step, paths=own_files, naming=str(several)))
         # A final model beside its checkpoints has the same keys, but no step to tell it by.
         beside_series = any(not _is_lone(path) for group in by_step.values() for path in group)
         self._found.frames += _frames(

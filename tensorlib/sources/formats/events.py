@@ -4,12 +4,14 @@ import io
 import math
 import posixpath
 import struct
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tensorlib.core.data import Array, Data, Saved, numpy_dtype
+from tensorlib.core.columns import Scalars
+from tensorlib.core.data import Array, Data, Origin, Saved, numpy_dtype
 from tensorlib.core.entry import Entry, Omission, Skipped
 from tensorlib.core.errors import DamagedError, NoNumbersError, SourceError
 from tensorlib.core.meaning import Role
@@ -17,12 +19,14 @@ from tensorlib.sources.formats import tensorflow
 from tensorlib.sources.formats.record import Format, Recogniser
 from tensorlib.sources.io.arrays import Held, Raw, Rebuilt, item_size
 from tensorlib.sources.io.blobs import Blob, Window, blaming
-from tensorlib.sources.io.protobuf import Message, Span
+from tensorlib.sources.io.protobuf import Message, Span, varint
 from tensorlib.sources.io.trees import File
 
 FRAMING = 16
 _MARKER = "tfevents"
+_EARLIER = "{} (earlier in the step)"
 _SESSION_START = 1
+_LEAST_AHEAD, _MOST_AHEAD = 2**10, 2**20  # Bytes.
 # The repeated field that holds a small tensor's values; other types use the int32 list.
 _LISTS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12, "int64": 10, "bool": 11, "uint32": 16}
 _LISTS |= {"uint64": 17, "float16": 13, "bfloat16": 13}
@@ -90,20 +94,105 @@ class Restart(Skipped):
     step: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Stretch(Skipped):
+    """The scalars that a file has between two restarts, by tag, in the order that they were logged in."""
+
+    scalars: Mapping[str, Scalars] = field(default_factory=dict, compare=False)
+
+
+class _Gathered:
+    """Most records differ from an earlier one only in their time, their step and four bytes of value."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._points: dict[str, tuple[array[int], bytearray]] = {}
+        self._heads: set[bytes] = set()
+        self._tags: dict[int, dict[int, dict[bytes, str]]] = {}  # By length, the value's place, and all other bytes.
+
+    def add(self, tag: str, step: int, value: bytes) -> None:
+        steps, values = self._points.get(tag) or self._points.setdefault(tag, (array("q"), bytearray()))
+        steps.append(step)
+        values += value
+
+    def learn(self, window: Window, start: int, event: Message, value: Span, tag: str) -> None:
+        offset, length = event.span(5)
+        body, place = window.read(offset, length), value.offset - offset
+        self._heads.add(window.read(start, 12))
+        self._tags.setdefault(length, {}).setdefault(place, {})[body[:place] + body[place + 4 :]] = tag
+
+    def take_known(self, block: bytes) -> int:
+        """Gives how many bytes of records that is."""
+        done, heads, by_length, add = 0, self._heads, self._tags, self.add
+        while block[done : done + 12] in heads:
+            end = done + 12 + block[done] + (block[done + 1] << 8)
+            if end + 4 > len(block) or block[done + 12] != 0x09 or block[done + 21] != 0x10:
+                break
+            step, at = varint(block, done + 22)
+            length, start = varint(block, at + 1)
+            if block[at] != 0x2A or start + length != end or step >> 63:
+                break
+            for place, tags in by_length.get(length, {}).items():
+                if (tag := tags.get(block[start : start + place] + block[start + place + 4 : end])) is not None:
+                    add(tag, step, block[start + place : start + place + 4])
+                    break
+            else:
+                break
+            done = end + 4
+        return done
+
+    def stretch(self) -> list[Stretch]:
+        points, self._points, blob = self._points, {}, self._file.blob
+        scalars = {
+            tag: Scalars(np.frombuffer(steps, np.int64), np.frombuffer(values, "<f4"), blob)
+            for tag, (steps, values) in points.items()
+        }
+        return [Stretch(self._file.name, "", scalars=scalars)] if scalars else []
+
+
 def read(file: File) -> Iterator[Entry | Skipped]:
-    """Everything in the order it was logged. `continued` makes a run of that."""
+    """Everything in the order it was logged, with the scalars last. `continued` makes a run of that."""
+    gathered = _Gathered(file)
+    try:
+        yield from _records(file, gathered)
+    except SourceError:
+        yield from gathered.stretch()
+        raise
+    yield from gathered.stretch()
+
+
+def _records(file: File, gathered: _Gathered) -> Iterator[Entry | Skipped]:
     blob = file.blob
     plugins: dict[str, str] = {}  # Only a tag's first record names its plugin.
     with blob.window() as window:
-        offset = 0
+        offset, reach = 0, _LEAST_AHEAD
         while offset < blob.size:
             with blaming(blob.name):
-                event, offset = record(window, offset)
+                taken = gathered.take_known(window.read(offset, min(reach, blob.size - offset)))
+                offset, reach = offset + taken, min(max(2 * taken, _LEAST_AHEAD), _MOST_AHEAD)
+                if taken:
+                    continue
+                start, (event, offset) = offset, record(window, offset)
                 values, step = event.message(5).messages(1), event.number(2)
                 if 7 in event and event.message(7).number(1) == _SESSION_START:
+                    yield from gathered.stretch()
                     yield Restart(file.name, "", step=step)
             for value in values:
-                yield _logged(file, value, step, plugins)
+                item = _logged(file, value, step, plugins)
+                if isinstance(item, Entry) and (span := _span_of_a_scalar(value, item)):
+                    gathered.add(item.name, step, window.read(*span))
+                    if len(values) == 1 and offset - start < _LEAST_AHEAD:
+                        gathered.learn(window, start, event, span, item.name)
+                else:
+                    yield item
+
+
+def _span_of_a_scalar(value: Message, entry: Entry) -> Span | None:
+    if not isinstance(entry.content, Data) or (entry.content.shape, entry.content.dtype) != ((), "float32"):
+        return None
+    tensor = None if 2 in value else value.message(8)
+    span = tensor.span(4 if 4 in tensor else 5) if tensor else value.span(2)
+    return span if span.length == 4 else None
 
 
 def _logged(file: File, value: Message, step: int, plugins: dict[str, str]) -> Entry | Skipped:
@@ -124,35 +213,69 @@ def continued(files: Iterable[list[Entry | Skipped]]) -> list[Entry | Skipped]:
     """What counts of event files that continue each other. Where a later file logs a step again, it replaces that."""
     by_step: dict[int | None, dict[str, list[Entry]]] = {}
     skipped: dict[Skipped, None] = {}
+    stretches: dict[str, list[Scalars]] = {}
     for items in files:
         own: set[tuple[int | None, str]] = set()
         for item in items:
-            if isinstance(item, Restart):
+            if isinstance(item, Stretch):
+                for tag, scalars in item.scalars.items():
+                    stretches.setdefault(tag, []).append(scalars)
+            elif isinstance(item, Restart):
+                stretches = {
+                    tag: [_only(one, one.steps < item.step) for one in parts] for tag, parts in stretches.items()
+                }
                 by_step = {step: logged for step, logged in by_step.items() if step is None or step < item.step}
             elif isinstance(item, Skipped):
                 skipped[item] = None
             else:
                 logged = by_step.setdefault(item.step, {}).setdefault(item.name, [])
                 if logged and (item.step, item.name) not in own:
-                    skipped[_replaced(logged[0])] = None
+                    content = logged[0].content
+                    skipped[_replaced(content.files[0] if isinstance(content, Data) else content.origin)] = None
                     logged.clear()
                 logged.append(item)
                 own.add((item.step, item.name))
-    return [*(entry for tags in by_step.values() for logged in tags.values() for entry in _kept(logged)), *skipped]
+    of_scalars = [item for tag, parts in stretches.items() for item in _of_column(tag, parts, len(stretches))]
+    others = [entry for tags in by_step.values() for logged in tags.values() for entry in _kept(logged)]
+    return [*of_scalars, *others, *skipped]
 
 
-def _replaced(entry: Entry) -> Skipped:
-    content = entry.content
-    file = content.files[0].name if isinstance(content, Data) else content.origin.name
-    reason = f"{file} has steps that a later file logs again. The later values count."
-    return Skipped(file, reason, kind=Omission.HARMLESS)
+def _only(scalars: Scalars, kept: Array) -> Scalars:
+    return Scalars(scalars.steps[kept], scalars.values[kept], scalars.origin)
+
+
+def _of_column(tag: str, parts: list[Scalars], among: int) -> Iterator[Entry | Skipped]:
+    for at, part in enumerate(parts[:-1]):
+        later = [one.steps for one in parts[at + 1 :] if one.origin is not part.origin]
+        if later and (again := np.isin(part.steps, np.concatenate(later))).any():
+            parts[at] = _only(part, ~again)
+            yield _replaced(part.origin)
+    steps, values = np.concatenate([one.steps for one in parts]), np.concatenate([one.values for one in parts])
+    order = np.argsort(steps, kind="stable")
+    steps, values = steps[order], values[order]
+    ends = np.flatnonzero(np.append(steps[1:] != steps[:-1], True)[: len(steps)])
+    column = Scalars(steps[ends], values[ends], parts[-1].origin)
+    places = column.landmarks(among)
+    rest = column if len(places) < len(ends) else None
+    yield from (Entry(tag, column.at(place), step=int(column.steps[place]), column=rest) for place in places)
+    starts = np.append(0, ends[:-1] + 1)[: len(ends)]
+    for start, end in zip(starts[starts < ends].tolist(), ends[starts < ends].tolist(), strict=True):
+        if len(np.unique(values[start : end + 1])) > 1:
+            yield Entry(
+                _EARLIER.format(tag), Held(values[start:end], (column.origin,)), Role.UNKNOWN, step=int(steps[end])
+            )
+
+
+def _replaced(file: Origin) -> Skipped:
+    reason = f"{file.name} has steps that a later file logs again. The later values count."
+    return Skipped(file.name, reason, kind=Omission.HARMLESS)
 
 
 def _kept(logged: list[Entry]) -> Iterator[Entry]:
     """The last value of a step keeps the tag. Logging without a step gives many before it."""
     *earlier, last = logged
     yield last
-    name = f"{last.name} (earlier in the step)"
+    name = _EARLIER.format(last.name)
     scalars = (
         [one.content for one in logged if isinstance(one.content, Data) and not one.content.shape] if earlier else []
     )

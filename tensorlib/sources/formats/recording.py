@@ -29,6 +29,7 @@ STEP_FILE = re.compile(rf"({'|'.join(MODES)})/step_([0-9]+)\.([^/]+)\.safetensor
 LOG_FILE = re.compile(r"log/([^/]+)\.jsonl")
 _OWN = re.compile("|".join([re.escape(MANIFEST), STEP_FILE.pattern, LOG_FILE.pattern]))
 _NOTE = re.compile(rb'^\{"note":.*\n', re.MULTILINE)
+_MOST_REMEMBERED = 16  # Logs.
 METADATA_KEY = "tensorloupe"
 FIXED_SAMPLES = "samples/"
 _LAYOUTS = {"out_in": Layout.OUT_IN, "in_out": Layout.IN_OUT}
@@ -70,7 +71,9 @@ def read_folder(tree: Tree, root: str, paths: list[str]) -> Contents | None:
     contents.settings = settings
     for path in paths:
         if named := STEP_FILE.fullmatch(path, len(root)):
-            contents.frames.append(Frame(partial(_entries, File(tree, path), root), int(named[2]), named[1], named[3]))
+            contents.frames.append(
+                Frame(partial(_entries, File(tree, path), root), int(named[2]), named[1], named[3], (path,))
+            )
         elif named := LOG_FILE.fullmatch(path, len(root)):
             _add_log(contents, File(tree, path), named[1])
     contents.notes = list(dict.fromkeys(contents.notes))
@@ -84,7 +87,7 @@ def _add_log(contents: Contents, file: File, worker: str) -> None:
     except SourceError as error:
         contents.frames.append(Frame(partial(list, [file.tree.skipped(file.path, error)])))
         return
-    parse = cache(partial(_parsed_log, content))
+    parse = cache(partial(_parsed_log, file.name, content))
 
     def damage() -> Iterator[Skipped]:
         if lines := parse()[1]:
@@ -107,12 +110,16 @@ def _seems_damaged(content: bytes) -> bool:
     return content.count(b"}\n") != lines or (b"\n" + content[: content.rfind(b"\n") + 1]).count(b'\n{"') != lines
 
 
-def _parsed_log(content: bytes) -> tuple[Logged, list[int]]:
+_last_parsed: dict[str, tuple[bytes, Logged, list[int]]] = {}  # By name, so that a growing log is parsed once.
+
+
+def _parsed_log(name: str, content: bytes) -> tuple[Logged, list[int]]:
     """Also gives the numbers of the damaged lines. A last line without its end is still being written."""
-    values: dict[tuple[str, str], dict[int, float]] = {}
-    facts: dict[tuple[str, int], dict[str, Any]] = {}
-    damaged = []
-    for number, line in enumerate(content.split(b"\n")[:-1], 1):
+    known, logged, damaged = _last_parsed.pop(name, (b"", Logged({}, {}), []))
+    if not content.startswith(known):
+        known, logged, damaged = b"", Logged({}, {}), []
+    values, facts, damaged = {key: dict(own) for key, own in logged.values.items()}, dict(logged.facts), list(damaged)
+    for number, line in enumerate(content[len(known) :].split(b"\n")[:-1], known.count(b"\n") + 1):
         try:
             record = json.loads(line)
             if "note" in record:
@@ -121,9 +128,12 @@ def _parsed_log(content: bytes) -> tuple[Logged, list[int]]:
             for name, value in record.get("values", {}).items():
                 values.setdefault((mode, name), {})[step] = float(value)
             if "facts" in record:
-                facts.setdefault((mode, step), {}).update(record["facts"])
+                facts[mode, step] = {**facts.get((mode, step), {}), **record["facts"]}
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
             damaged.append(number)
+    for old in list(_last_parsed)[:-_MOST_REMEMBERED]:
+        _last_parsed.pop(old, None)
+    _last_parsed[name] = content[: content.rfind(b"\n") + 1], Logged(values, facts), damaged
     return Logged(values, facts), damaged
 
 

@@ -88,7 +88,7 @@ class _Trial:
         if worker.startswith("_"):  # A TensorFlow device.
             worker = worker.replace("_", "/").replace("-", ":")
         mode = index.mode if index else _mode_of(file)
-        return Frame(partial(self._entries, file, index, problems), step, mode, worker)
+        return Frame(partial(self._entries, file, index, problems), step, mode, worker, (file.path, index_path or ""))
 
     def _index(self, path: str) -> _Index:
         name = self._tree.name_of(path)

@@ -44,6 +44,9 @@ class Raw(Data):
         blob.need(offset, math.prod(shape) * item_size(dtype))
         self._blob, self._offset, self._swapped = blob, offset, big_endian
 
+    def as_bits(self) -> Data | None:
+        return Raw(self._blob, self._offset, self.shape, "uint16", self._swapped) if self.dtype == "bfloat16" else None
+
     @contextmanager
     def open(self) -> Iterator[Reader]:
         dtype = numpy_dtype(self.dtype)

@@ -186,7 +186,7 @@ class Part(Blob):
     def __init__(self, whole: Blob, name: str, offset: int, size: int) -> None:
         whole.need(offset, size)
         super().__init__(name, size, f"{whole.stamp}@{offset}")
-        self.durable, self.slow = whole.durable, whole.slow
+        self.durable, self.slow, self.modified = whole.durable, whole.slow, whole.modified
         self._whole, self._offset = whole, offset
 
     @contextmanager

@@ -79,6 +79,13 @@ class Tree(ABC):
         relisted = self.only is None and self._list() != self.paths
         return relisted or any(blob.changed() for blob in list(self._blobs.values()))
 
+    def take_over(self, earlier: Tree) -> set[str]:
+        """Goes on watching the files that an earlier listing has opened, and gives those that haven't changed."""
+        present = set(self.paths)
+        same = {path: blob for path, blob in list(earlier._blobs.items()) if path in present and not blob.changed()}
+        self._blobs = same | self._blobs
+        return set(same)
+
     def name_of(self, path: str) -> str:
         return posixpath.join(self.location, path)
 

@@ -1,24 +1,31 @@
 """The findings, each with a link to the picture that proves it."""
 
 from collections.abc import Sequence
+from concurrent.futures import wait
+from functools import partial
 
 import streamlit as st
 
 from tensorlib.core.data import Progress
 from tensorlib.core.run import Run
+from tensorlib.core.selection import Thresholds
 from tensorlib.core.text import plural
 from tensorlib.export import report
 from tensorlib.figures import of_findings, of_tiles
 from tensorlib.health import checking
+from tensorlib.health.checking import Report
 from tensorlib.health.finding import Finding
 from tensorlib.health.proofs import FigureName
 from tensorlib.health.ranking import folded
 from tensorlib.health.rule import RuleKind
 from tensorlib.health.verdict import Verdict, verdict_of, what_was_not_checked
 from tensorlib.hosting import jobs
+from tensorlib.recorder.replay import Follower
 from tensorlib.reduce import tiles
+from tensorlib.reduce.engine import Abandoned
 from tensorlib.ui import cached, params, show
 from tensorlib.ui.markdown import sentence
+from tensorlib.ui.runs import KEPT_SECONDS, UPLOAD
 from tensorlib.ui.view import View, address_of, link, query_with
 
 Link = tuple[str, dict[str, object]]
@@ -43,6 +50,7 @@ _VERDICTS = {
     "clear": ("green", "check_circle"),
 }
 _MOST_CARDS = 6
+_MOMENT_SECONDS = 0.3
 _MOST_LISTED = 50
 
 
@@ -67,16 +75,41 @@ def report_button(view: View) -> None:
     )
 
 
-def _arguments(view: View) -> tuple[object, ...]:
-    return view.run, view.selection.thresholds, view.selection.muted, cached.PROGRESS
+@st.cache_resource(max_entries=32, show_spinner=False)
+def _shared_follower(key: str, _limits: Thresholds, _muted: tuple[str, ...]) -> Follower:
+    return Follower(_limits, _muted)
+
+
+def _follower(view: View) -> tuple[str, Follower]:
+    run, limits, muted = view.unextended_run, view.selection.thresholds, view.selection.muted
+    # Dropped files never change, and another drop is another run.
+    place = run.version if view.location == UPLOAD else (view.location, params.get("dtype"), params.get("shape"))
+    key = cached.key_of(Follower, (place, run.corrections, limits, muted))
+    return key, _shared_follower(key, limits, muted)
 
 
 def is_ready(view: View) -> bool:
-    return cached.peek(checking.examine, *_arguments(view)) is not None
+    """Whether there are findings to show at once, if only those of the run as it was a moment ago."""
+    return _follower(view)[1].latest is not None
+
+
+def _latest(view: View) -> Report:
+    (key, follower), run = _follower(view), view.unextended_run
+    work = partial(follower.report, run)
+    if (latest := follower.latest) is None:
+        return cached.waiting(key, work, "Checking the run")
+    if latest[0] != run.version:
+        job = jobs.start(key, work)
+        if wait([job.future], _MOMENT_SECONDS).done and not isinstance(job.future.exception(), Abandoned):
+            job.future.result()
+        latest = follower.latest or latest
+        st.session_state["awaited"] = None if latest[0] == run.version else job
+        job.keep(KEPT_SECONDS)
+    return latest[1]
 
 
 def cards(view: View) -> None:
-    found = cached.get(checking.examine, *_arguments(view), doing="Checking the run")
+    found = _latest(view)
     families = folded(found.findings)
     serious = [family for family in families if family[0].severity != "note"]
     _verdict(verdict_of(found))
