@@ -8,7 +8,8 @@ import torch
 
 import tensorlib
 from benchmarks.timing import medians
-from tensorlib.reduce import summaries
+from tensorlib.reduce import reductions, summaries
+from tensorlib.reduce.engine import THREADS
 from tensorlib.sources.io.arrays import Held
 
 
@@ -26,22 +27,22 @@ def by_channel(x, axis):
 
 
 def measure(folder):
+    yield "threads", f"ours {THREADS}, torch {torch.get_num_threads()}, numpy 1"
     normal = np.random.default_rng(0).standard_normal(50_000_000, np.float32)
     arrays = {"float32": normal, "ReLU output": np.maximum(normal, 0), "bfloat16": normal.astype(ml_dtypes.bfloat16)}
     for name, array in arrays.items():
         tensor = torch.from_numpy(normal).bfloat16() if name == "bfloat16" else torch.from_numpy(array)
-        ours, numpy, torchs, read, sketched = medians(
+        stored, plain, numpy, torchs = medians(
+            partial(summaries.of_data, Held(array), reductions.BINS, sketch=True),
             partial(tensorlib.summarize, array),
             partial(with_numpy, array),
             partial(with_torch, tensor),
-            array.view(np.uint64).max,
-            partial(summaries.of_data, Held(array), 256, sketch=True),
             rounds=11,
         )
         yield (
-            f"50 million, {name}",
-            f"{numpy / ours:.1f}× numpy ({ours * 1e3:.0f} and {numpy * 1e3:.0f} ms); torch {torchs * 1e3:.0f} ms; "
-            f"{ours / read:.1f} plain reads; {numpy / sketched:.1f}× with the sketch",
+            f"the app's summary of 50 million, {name}",
+            f"{numpy / stored:.1f}× numpy, {torchs / stored:.1f}× torch ({stored * 1e3:.0f}, {numpy * 1e3:.0f} and "
+            f"{torchs * 1e3:.0f} ms); summarize alone takes {plain * 1e3:.0f} ms",
         )
     first = normal[: 32 * 512 * 28 * 28].reshape(32, 512, 28, 28)
     for name, array, axis in ("first", first, 1), ("last", np.ascontiguousarray(first.transpose(0, 2, 3, 1)), 3):

@@ -1,4 +1,4 @@
-"""Histogram PNGs beside a matplotlib loop."""
+"""Histogram PNGs beside a matplotlib loop that reuses one figure."""
 
 import contextlib
 import io
@@ -29,13 +29,16 @@ def measure(folder):
             assert main(["export", str(run), "--out", str(folder / "ours"), "--overwrite"]) == 0
 
     def loop():
+        figure, axes = pyplot.subplots(figsize=(6.4, 4))
+        steps = axes.stairs([0], [0, 1], fill=True)
         for path in run.iterdir():
             values = np.load(path)
-            pyplot.figure(figsize=(6.4, 4))
-            pyplot.hist(values.ravel(), 50)
-            pyplot.title(f"{path.stem}: min {values.min():.3g}, max {values.max():.3g}, std {values.std():.3g}")
-            pyplot.savefig(folder / f"{path.stem}.png")
-            pyplot.close()
+            counts, edges = np.histogram(values, 50)
+            steps.set_data(counts, edges)
+            title = f"{path.stem}: min {values.min():.3g}, max {values.max():.3g}, std {values.std():.3g}"
+            axes.set(title=title, xlim=edges[[0, -1]], ylim=(0, 1.05 * counts.max()))
+            figure.savefig(folder / f"{path.stem}.png")
+        pyplot.close(figure)
 
     ours, theirs = (time / COUNT * 1e3 for time in medians(export, loop, rounds=3))
     yield "one labelled histogram", f"{theirs / ours:.1f}× matplotlib ({ours:.1f} and {theirs:.0f} ms)"

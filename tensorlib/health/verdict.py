@@ -30,7 +30,7 @@ def verdict_of(report: Report) -> Verdict:
     level = min((finding.severity for finding in report.findings), key=SEVERITIES.index)
     first = serious[0][0]
     further = (f"Apart from that, there {'is' if len(serious) == 2 else 'are'} {plural(len(serious) - 1, 'finding')}.",)
-    details = (further if len(serious) > 1 else ()) + gaps + tuple(report.dequantised)
+    details = (further if len(serious) > 1 else ()) + gaps + (*report.remarks, *report.dequantised)
     title = RULES[first.rule].title
     if first.run:
         title = f"{first.run} departs from the other runs" if first.rule == "odd-run" else f"in {first.run}, {title}"

@@ -22,6 +22,8 @@ SMALL = 2**16  # Values; under this a tensor's time goes to Python, and threads 
 _KEPT_VALUES = 2**23  # Up to here, a second pass doesn't read the file again.
 _SHORT_ROW = 64  # Shorter runs of one channel are gathered first, or the kernels couldn't vectorise.
 _NO_SKETCH = np.zeros(0, np.int64)
+# Once glibc has freed a block this large, it keeps smaller ones for reuse rather than fault their pages in each time.
+np.empty(2**24, np.uint8)
 
 
 class Piece(NamedTuple):

@@ -83,7 +83,7 @@ def _is_small(data: Data) -> bool:
 
 def keep(tensor: Tensor, axis: int, whole: Summary, by_channel: Channels) -> None:
     """For a pass that has found these on its way."""
-    for key, value in (key_for(_statistics, tensor), whole), (key_for(_channels, tensor, axis), by_channel):
+    for key, value in (key_for(_statistics, tensor), whole), (key_for(stored_channels, tensor, axis), by_channel):
         if key and disk_cache.current().get(key) is None:
             disk_cache.current().put(key, encoded(value))
 
@@ -94,11 +94,13 @@ def _statistics(tensor: Tensor) -> Summary:
 
 
 def channels(tensor: Tensor, axis: int) -> Channels:
-    return summaries.channel_statistics(tensor.data, axis) if _is_small(tensor.data) else _channels(tensor, axis)
+    if _is_small(tensor.data):
+        return summaries.channel_statistics(tensor.data, axis)
+    return stored_channels(tensor, axis)
 
 
 @cached_on_disk(Channels)
-def _channels(tensor: Tensor, axis: int) -> Channels:
+def stored_channels(tensor: Tensor, axis: int) -> Channels:
     return summaries.channel_statistics(tensor.data, axis)
 
 

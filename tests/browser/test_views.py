@@ -186,7 +186,9 @@ with tensorlib.Recorder(folder / "run", model, every=1) as recorder:
             time.sleep(0.1)
         time.sleep(0.2)
 """
-    expect(main_of(visit(page, f"{url}/histograms?run={tmp_path}/run&tensor=input"))).to_contain_text("does not exist")
+    expect(main_of(visit(page, f"{url}/histograms?run={tmp_path}/run&tensor=input"))).to_contain_text(
+        "Waiting for a run"
+    )
     with running([sys.executable, "-c", script, tmp_path]) as training:
         expect(main_of(page)).to_contain_text("8 values · min 0 · max 0")
         (tmp_path / "go").touch()

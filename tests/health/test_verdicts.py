@@ -53,9 +53,10 @@ def test_a_sound_file_of_another_kind_is_a_warning(tmp_path):
 
 def test_what_is_passed_over_or_muted_is_not_clear(cli, tmp_path):
     np.save(tmp_path / "fc.weight.npy", np.outer(rng.uniform(1, 2, 2100), rng.normal(size=2100)).astype("f4"))
-    result = cli("check", tmp_path, "--json").json
+    np.save(tmp_path / "long.weight.npy", rng.normal(size=(5000, 16)))
+    result = cli("check", tmp_path, "--json", "--set", "duplicate_cosine=0.9").json
     assert ALL_CLEAR not in result["verdict"]
-    assert "The rank of 1 very large weight" in result["passed_over"]
+    assert "Copies in long.weight" in result["passed_over"][0]
     assert cli("check", tmp_path, "--mute", ",".join(RULES)).out.startswith("Nothing was checked. Muted: ")
 
 

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from numpy.testing import assert_array_equal
 from sklearn.metrics import precision_recall_fscore_support
 
@@ -15,6 +16,7 @@ from tensorlib.figures import of_findings
 from tensorlib.figures.render import plain_text
 from tensorlib.health import checking
 from tensorlib.ui.views import findings
+from tests.support.files import save_all
 from tests.support.pages import control, opened, rerun, showing, text_of
 
 pytestmark = pytest.mark.usefixtures("started_plainly")
@@ -32,7 +34,7 @@ def column(figure, header):
 
 def test_an_error_box_fails_a_test(tmp_path):
     with pytest.raises(AssertionError, match="does not exist"):
-        opened("histograms", run=tmp_path / "absent")
+        opened("histograms", run=tmp_path / "absent.npy")
 
 
 def test_the_overview_leads_with_the_answer():
@@ -162,7 +164,10 @@ def test_a_mistake_in_the_loop_is_shown_on_the_losss_curve():
     (finding,) = [one for one in tensorlib.check(run) if one.rule == "wrong-mode"]
     page, place = findings.link_to_proof(run, finding)
     figure = opened(page, **place).figures["proof"]
-    assert (figure.marks[1001], figure.lines[0].ys[:1290]) == ("from here", run.curve("loss")[1][:1290].tolist())
+    assert (figure.marks[1001], figure.lines[0].ys[:1290].tolist()) == (
+        "from here",
+        run.curve("loss")[1][:1290].tolist(),
+    )
 
 
 def test_a_frozen_weight_is_proved_by_its_updates():
@@ -313,3 +318,20 @@ def test_weight_health_covers_layers_past_its_first_page(tmp_path):
     assert [metric.value for metric in app.main.metric] == ["1,200", "19,200", "1"]
     assert [row["layer"] for row in app.figures["ailing"].cells] == ["layers.1100.fc"]
     assert len(list(app.figures["layers"].rows())) == 1200
+
+
+def test_any_of_many_names_can_be_found(tmp_path):
+    safetensors.numpy.save_file(
+        {f"layers.{at}.fc.weight": np.ones(2) for at in range(6000)}, tmp_path / "a.safetensors"
+    )
+    app = opened("histograms", run=tmp_path, find="5999 FC")
+    assert "layers.5999.fc.weight" in control(app, "Tensor").options
+
+
+def test_a_run_is_waited_for_and_followed_again_with_one_click(tmp_path):
+    app = opened("histograms", run=tmp_path / "later")
+    assert "Waiting for a run" in text_of(app)
+    save_all(tmp_path / "later", {"step_1/w": [1, 2], "step_2/w": [3, 4]})
+    showing(app, run=tmp_path / "later", step=1)
+    next(button for button in app.sidebar.button if button.label.startswith("Paused")).click()
+    assert "min 3" in text_of(rerun(app))

@@ -15,12 +15,12 @@ from tensorlib.figures import of_findings, of_tiles
 from tensorlib.health import checking
 from tensorlib.health.checking import Report
 from tensorlib.health.finding import Finding
+from tensorlib.health.following import Follower
 from tensorlib.health.proofs import FigureName
 from tensorlib.health.ranking import folded
 from tensorlib.health.rule import RuleKind
 from tensorlib.health.verdict import Verdict, verdict_of, what_was_not_checked
 from tensorlib.hosting import jobs
-from tensorlib.recorder.replay import Follower
 from tensorlib.reduce import tiles
 from tensorlib.reduce.engine import Abandoned
 from tensorlib.ui import cached, params, show
