@@ -1,6 +1,8 @@
 """Work done on visitors' behalf: shared by all who ask for it, and dropped once nobody does."""
 
 import contextvars
+import ctypes
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +14,7 @@ from tensorlib.reduce.engine import Abandoned, still_wanted
 
 MOST_AT_ONCE = 8
 PATIENCE_SECONDS = 1.5  # Long enough for a rerun that wants the same thing to ask again.
+_LONG_SECONDS = 0.2
 
 _pool = ThreadPoolExecutor(MOST_AT_ONCE, "tensorlib-job")
 _lock = threading.Lock()
@@ -35,6 +38,7 @@ class Job:
 
     def _run(self, work: Callable[[Progress], Any]) -> Any:
         still_wanted.set(self._is_wanted)
+        started = time.monotonic()
         try:
             if not self._is_wanted():
                 raise Abandoned
@@ -42,6 +46,14 @@ class Job:
         finally:
             with _lock:
                 del _running[self._key]
+            if time.monotonic() - started > _LONG_SECONDS:
+                _give_back_memory()
+
+
+def _give_back_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, so a server would stay at the sum of their peaks."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def start(key: str, work: Callable[[Progress], Any]) -> Job:

@@ -41,10 +41,26 @@ def principal_axes(tensor: Tensor) -> Plane:
         for block in sound_blocks():
             centred = block - centre
             scatter += centred.T @ centred
-        variances, directions = np.linalg.eigh(scatter)
-        variances, directions = variances[::-1], directions[:, :-3:-1]
+        variances = np.linalg.eigvalsh(scatter)[::-1]
+        directions = _eigenvectors(scatter, variances[:2])
     directions = directions * np.sign(directions[np.abs(directions).argmax(0), [0, 1]])  # A sign that doesn't flip.
     return Plane(centre, directions, float(variances[:2].sum() / variances.sum()) if variances.sum() else 0.0)
+
+
+def _eigenvectors(scatter: Array, values: Array) -> Array:
+    """By inverse iteration, since finding all of them takes three times the memory. It overwrites the matrix."""
+    scatter /= values[0] or 1
+    diagonal, rng = scatter.diagonal().copy(), np.random.default_rng(0)
+    found = np.zeros((len(scatter), 0))
+    for value in values / (values[0] or 1):
+        np.fill_diagonal(scatter, diagonal - value - 1e-13)
+        vector = rng.standard_normal(len(scatter))
+        for _ in range(2):
+            vector = np.linalg.solve(scatter, vector)
+            vector -= found @ (found.T @ vector)
+            vector /= np.linalg.norm(vector)
+        found = np.column_stack([found, vector])
+    return found
 
 
 @dataclass(frozen=True, eq=False)

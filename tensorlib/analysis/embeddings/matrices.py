@@ -18,7 +18,7 @@ from tensorlib.semantics import names
 from tensorlib.semantics.axes import Basis, axes_of
 from tensorlib.sources.io.arrays import Transposed
 
-_BLOCK_VALUES = 2**21
+_BLOCK_VALUES = 2**20
 
 
 def candidates(tensors: Sequence[Tensor]) -> list[Tensor]:

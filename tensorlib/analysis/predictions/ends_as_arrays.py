@@ -22,7 +22,7 @@ from tensorlib.sources.io.texts import Texts
 
 MOST_CLASSES = 2**20
 MOST_IN_A_SAMPLE = 2**28
-_LOOKED_AT = 2**22  # Values.
+_LOOKED_AT = 2**20  # Values.
 
 
 class Samples:
@@ -155,11 +155,11 @@ def _start_of(end: End) -> Array:
     data = end.first.data
     if end.has_one_to_a_file:
         alike = [t for t in end.tensors[: max(min(_LOOKED_AT // data.size, 64), 1)] if t.shape == data.shape]
-        if data.size <= _LOOKED_AT:
+        if data.size <= 4 * _LOOKED_AT:
             return np.stack([as_float(tensor.data.read()) for tensor in alike])
     shape = [1, *data.shape] if end.has_one_to_a_file else list(data.shape)
     for at in range(len(shape)):
-        most = 4 * _LOOKED_AT if at else _LOOKED_AT  # A whole sample is worth more than a second one.
+        most = 16 * _LOOKED_AT if at else _LOOKED_AT  # A whole sample is worth more than a second one.
         shape[at] = max(min(shape[at], most // math.prod(shape[at + 1 :])), 1)
     with data.open() as read:
         return as_float(read(0, math.prod(shape))).reshape(shape)
