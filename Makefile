@@ -38,7 +38,7 @@ bench: .venv/.dev .venv-smdebug/.ready chromium
 # The system's own if there is one; as root on Debian, its package; otherwise Playwright's build.
 chromium: .venv/.dev
 	@command -v chromium || command -v chromium-browser || command -v google-chrome \
-	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
+	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core; } \
 	|| $(BIN)/playwright install chromium
 
 # For the test of the hosting guide. Debian's package is unpacked, since installing it would start a server.

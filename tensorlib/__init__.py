@@ -10,7 +10,20 @@ from tensorlib.reduce.summaries import summarize, summarize_channels
 from tensorlib.sources.opening import open_run as open
 
 if TYPE_CHECKING:
+    from tensorlib.notebook.drawing import figure
+    from tensorlib.notebook.embedding import show
     from tensorlib.recorder.capture import capture
     from tensorlib.recorder.recorder import Recorder
 
-__all__ = ["Recorder", "TensorlibError", "capture", "check", "compare", "open", "summarize", "summarize_channels"]
+__all__ = [
+    "Recorder",
+    "TensorlibError",
+    "capture",
+    "check",
+    "compare",
+    "figure",
+    "open",
+    "show",
+    "summarize",
+    "summarize_channels",
+]

@@ -68,7 +68,7 @@ def _is_stored(tensor: Tensor) -> bool:
 
 
 def _on_cluster(run: Run, tensors: Sequence[Tensor], scheduler: str, progress: Progress) -> list[Skipped]:
-    distributed = require("distributed", "cluster", "Working on a cluster")
+    distributed = require("distributed", "Working on a cluster")
     try:
         client = distributed.Client(scheduler, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:

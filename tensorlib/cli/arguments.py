@@ -144,7 +144,7 @@ def _commands() -> tuple[argparse.ArgumentParser, dict[str, str]]:
 
     add = command("export", write.export, "Write pictures, tables, arrays or a report.", "match", "step")
     add("--out", required=True, metavar="DIR")
-    add("--format", choices=write.FORMATS, default="png", help="(default png, which is histograms)")
+    add("--format", choices=write.FORMATS, default="png", help="(default png, which is the same as histogram)")
     add("--overwrite", action="store_true", help="replace files that exist")
     add("--bins", type=_positive, default=50, help="png: (default 50)")
     add("--log", action="store_true", help="png: counts on a log scale")

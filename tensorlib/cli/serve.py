@@ -9,7 +9,6 @@ from tensorlib.cli.output import warn
 from tensorlib.core.errors import TensorlibError
 from tensorlib.hosting.policy import Policy
 from tensorlib.sources import opening
-from tensorlib.sources.formats import known
 
 
 def serve(options: Namespace) -> int:
@@ -19,7 +18,7 @@ def serve(options: Namespace) -> int:
         local = opening.without_file_scheme(path)
         if opening.is_url(local) or path in opening.DEMO_RUNS or opening.existing(local):
             continue
-        if difflib.get_close_matches(path, options.commands, 1, 0.75) or path.endswith(known.SUFFIXES):
+        if difflib.get_close_matches(path, options.commands, 1, 0.75) or opening.is_named_as_a_file(path):
             raise TensorlibError(
                 f"{path} does not exist, and is no command. Check the path, or see tensorloupe --help."
             )

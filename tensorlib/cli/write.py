@@ -18,11 +18,12 @@ from tensorlib.core.text import plural
 from tensorlib.export import board, npy_files, outputs, png_files, report
 from tensorlib.export.npy_files import EXPORT_DTYPES
 from tensorlib.export.outputs import Output
+from tensorlib.figures import by_kind
 from tensorlib.figures.render import plain_text
 from tensorlib.health import checking
 from tensorlib.reduce import bins
 
-FORMATS = ("png", "grid", "triplets", "csv", "npy", "html", "tensorboard", "projector")
+FORMATS = ("png", *by_kind.KINDS, "triplets", "csv", "npy", "html", "tensorboard", "projector")
 
 
 def export(options: Namespace) -> int:
@@ -44,7 +45,8 @@ def export(options: Namespace) -> int:
         selection_of(options, as_stored=options.format in ("csv", "npy")),
         Path(options.out).expanduser(),
     )
-    selection = selection if options.format == "html" else replace(selection, run=selection.run.whole(selection.step))
+    if options.format not in ("html", "curves", "over-steps", "layers") or selection.step is not None:
+        selection = replace(selection, run=selection.run.whole(selection.step))
     warnings: list[str] = []
     failed: list[Skipped] = []
     with progress_bar("Exporting") as progress:
@@ -64,15 +66,17 @@ def export(options: Namespace) -> int:
 def _outputs(
     selection: Selection, options: Namespace, warnings: list[str], failed: list[Skipped], progress: Progress
 ) -> Iterable[Output]:
-    run, tensors = selection.run, chosen(selection)
+    run, tensors = selection.run, [] if options.format == "curves" else chosen(selection)
     latest = list({tensor.name: tensor for tensor in tensors}.values())
     match options.format:
-        case "png" if options.per_channel is None:
+        case "png" | "histogram" if options.per_channel is None:
             return png_files.histograms(run, tensors, options.bins, options.log)
-        case "png":
+        case "png" | "histogram":
             return png_files.channel_histograms(run, tensors, options.per_channel, options.bins, options.log)
         case "grid":
             return png_files.grids(selection, [tensor for tensor in tensors if not tensor.is_scalar], options.sample)
+        case kind if kind in by_kind.KINDS:
+            return png_files.of_kind(selection, kind, tensors)
         case "triplets":
             return png_files.triplet_pictures(run, tensors)
         case "csv":

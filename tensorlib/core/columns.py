@@ -37,9 +37,9 @@ class Scalars:
         place = int(np.searchsorted(self.steps, step))
         return place if place < len(self.steps) and self.steps[place] == step else None
 
-    def landmarks(self, among: int) -> list[int]:
+    def landmarks(self, about: int) -> list[int]:
         """Evenly spaced places, with the extremes and those where it stops or starts being finite."""
-        count, most = len(self.steps), max(MOST_LANDMARKS // among, _LEAST_EACH)
+        count, most = len(self.steps), max(about, _LEAST_EACH)
         if count <= most:
             return list(range(count))
         # With a power of two for a stride, a growing log keeps most of its landmarks.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -14,6 +15,8 @@ from tensorlib.core.meaning import AxisKind, Layout, Role, Subrole
 from tensorlib.core.summary import Summary
 
 _NO_FACTS: Mapping[str, Any] = {}  # A million entries share it.
+
+_WRITING_SECONDS = 30  # A file that ends early is taken to be still growing for this long.
 
 
 @dataclass(slots=True)
@@ -94,6 +97,10 @@ class Skipped:
     cut_at: float | None = field(default=None, repr=False)  # When a file that ends early was last written.
     kind: Omission = field(default=Omission.UNREAD, repr=False)
     texts: Entry | None = field(default=None, repr=False, compare=False)  # If it is a list of strings.
+
+    @property
+    def is_being_written(self) -> bool:
+        return self.cut_at is not None and abs(time.time() - self.cut_at) < _WRITING_SECONDS
 
     @property
     def is_a_gap(self) -> bool:

@@ -37,14 +37,14 @@ class NoTensorsError(SourceError):
     """A file is sound, and holds no tensors. In a folder, it is only counted."""
 
 
-def require(module: str, extra: str, purpose: str) -> ModuleType:
+def require(module: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to get it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0].replace("sklearn", "scikit-learn").replace("_", "-")
         raise TensorlibError(
-            f"{purpose} needs the package {module.partition('.')[0]}. "
-            f"Install it with: pip install 'tensorloupe[{extra}]'"
+            f"{purpose} needs the package {package}. Install it with: pip install {package}"
         ) from error
 
 

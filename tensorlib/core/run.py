@@ -13,9 +13,10 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from tensorlib.core.data import Array
+from tensorlib.core.display import Displayed
 from tensorlib.core.entry import Entry, Omission, Skipped
 from tensorlib.core.errors import TensorlibError
-from tensorlib.core.log import Log
+from tensorlib.core.log import Curve, Log
 from tensorlib.core.meaning import Corrections
 from tensorlib.core.tensor import Frame, Tensor, TensorInfo, matching, matching_entries
 from tensorlib.core.text import Pattern, listing, natural_key
@@ -51,7 +52,7 @@ class Contents:
     logs: list[Log] = field(default_factory=list)
 
 
-class Run:
+class Run(Displayed):
     """Whatever the user pointed at. docs/commands.md says which of its methods are public."""
 
     def __init__(self, location: str, contents: Contents, files: Files) -> None:
@@ -185,8 +186,7 @@ class Run:
             return entry.column.steps.copy(), entry.column.values.astype(np.float64)
         for one in [mode.lower()] if mode else self.modes_of_curve(name, worker)[:1]:
             if points := self._points(name, one, worker):
-                steps = sorted(points)
-                return np.array(steps, np.int64), np.array([points[step] for step in steps], np.float64)
+                return points.steps.copy(), points.numbers.copy()
         scalars = [tensor.name for tensor in self.as_of(None) if tensor.is_scalar and tensor.step is not None]
         others = listing(list(dict.fromkeys([*self.logged_names(), *scalars])))
         where = f" in mode {mode}" if mode else ""
@@ -207,12 +207,12 @@ class Run:
 
     def facts(self, step: int | None, mode: str | None, worker: str | None) -> Mapping[str, Any]:
         """What a recorder noted about a step, besides its numbers."""
-        logs = (log.load().facts for log in self._logs_of(worker) if not log.prefix)
+        logs = (log.facts() for log in self._logs_of(worker) if not log.prefix)
         return next((facts[mode, step] for facts in logs if mode and step is not None and (mode, step) in facts), {})
 
     def all_facts(self, worker: str | None) -> Mapping[tuple[str, int], Mapping[str, Any]]:
         """By mode and step, in the order of steps."""
-        facts = next((log.load().facts for log in self._logs_of(worker) if not log.prefix), {})
+        facts = next((log.facts() for log in self._logs_of(worker) if not log.prefix), {})
         return dict(sorted(facts.items(), key=lambda item: item[0][1]))
 
     def _logs_of(self, worker: str | None) -> list[Log]:
@@ -220,13 +220,14 @@ class Run:
             (log for log in self.logs if worker in (None, log.worker)), key=lambda log: natural_key(log.worker)
         )
 
-    def _points(self, name: str, mode: str | None, worker: str | None) -> dict[int, float]:
-        points = next((dict(found) for log in self._logs_of(worker) if (found := log.curve(mode or "", name))), {})
+    def _points(self, name: str, mode: str | None, worker: str | None) -> Curve:
+        logged = next((found for log in self._logs_of(worker) if (found := log.curve(mode or "", name))), Curve())
+        saved = {}
         for tensor in self.history(name, mode, worker):
-            if tensor.step is not None and tensor.is_scalar and tensor.step not in points:
+            if tensor.step is not None and tensor.is_scalar and tensor.step not in logged:
                 value = tensor.data.read().item()
-                points[tensor.step] = abs(value) if isinstance(value, complex) else float(value)
-        return points
+                saved[tensor.step] = abs(value) if isinstance(value, complex) else float(value)
+        return logged.followed_by(Curve.of(saved))
 
     def info(self, name: str, step: int | None = None) -> TensorInfo:
         tensor = self.tensor(name, step)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tensorlib.core.data import Array
+from tensorlib.core.display import Displayed
 
 _HARMLESS = np.zeros(0, np.int64)
 
@@ -16,7 +17,7 @@ def _no_numbers() -> Array:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Summary:
+class Summary(Displayed):
     """Statistics of every value of a tensor. Min, max, mean, std and the histogram cover the finite ones."""
 
     count: int
@@ -54,3 +55,10 @@ class Summary:
     @property
     def max_abs(self) -> float | None:
         return None if self.min is None or self.max is None else max(abs(self.min), abs(self.max))
+
+
+class Summaries(Displayed, list[Summary]):
+    """One for each channel."""
+
+    def __repr__(self) -> str:
+        return self._as_text()

@@ -27,7 +27,15 @@ def number(value: float | None, digits: int = 4) -> str:
         return "–"
     if isinstance(value, int):
         return f"{value:,}"
-    return "NaN" if math.isnan(value) else f"{value + 0.0:.{digits}g}"
+    text = "NaN" if math.isnan(value) else f"{value + 0.0:.{digits}g}"
+    return f"{value:,.0f}" if "e+" in text and abs(value) < 1e6 else text
+
+
+def digits_between(low: float | None, high: float | None, least: int) -> int:
+    """Enough to tell values in a range apart, which takes more where it is narrow and far from zero."""
+    if low is None or high is None or not 0 < high - low < math.inf:
+        return least
+    return min(least + max(math.floor(math.log10(max(abs(low), abs(high)) / (high - low))), 0), 12)
 
 
 def plural(count: int, noun: str) -> str:
@@ -112,7 +120,9 @@ class Pattern:
 
 def statistics_line(summary: Summary) -> str:
     parts = [plural(summary.count, "value")] if summary.count or summary.counted else []
-    parts += [f"{key} {number(getattr(summary, key))}" for key in ("min", "max", "mean", "std")]
+    digits = digits_between(summary.min, summary.max, 4)
+    parts += [f"{key} {number(getattr(summary, key), digits)}" for key in ("min", "max", "mean")]
+    parts.append(f"std {number(summary.std)}")
     if summary.counted and summary.zeros:
         parts.append(f"{summary.zeros / summary.count:.1%} zeros")
     return " · ".join(parts)

@@ -21,8 +21,8 @@ from tensorlib.sources.labels import Labels
 
 
 def image_summaries(run: Run, tensors: Sequence[Tensor]) -> list[Output]:
-    messages = require("tensorboard.compat.proto.event_pb2", "tensorboard", "Writing TensorBoard summaries")
-    records = require("tensorboard.summary.writer.record_writer", "tensorboard", "Writing TensorBoard summaries")
+    messages = require("tensorboard.compat.proto.event_pb2", "Writing TensorBoard summaries")
+    records = require("tensorboard.summary.writer.record_writer", "Writing TensorBoard summaries")
     predictions = predictions_in(run, tensors)
 
     def write(file: IO[bytes]) -> None:

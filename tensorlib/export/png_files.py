@@ -1,23 +1,28 @@
 """Histograms, grids and predictions as PNGs."""
 
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 
+from tensorlib.analysis import heads
 from tensorlib.analysis.predictions.forms import Asked
+from tensorlib.analysis.weights import depths
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.run import Run
 from tensorlib.core.selection import Selection, Thresholds
 from tensorlib.core.tensor import Frame, Tensor
+from tensorlib.core.text import Pattern, file_name
 from tensorlib.export.outputs import Output, namer, of_bytes
-from tensorlib.figures import of_channels, of_predictions, of_tiles, of_values
+from tensorlib.figures import by_kind, of_channels, of_predictions, of_runs, of_tiles, of_values
 from tensorlib.figures.kinds import Histogram
 from tensorlib.figures.of_tiles import Slice
 from tensorlib.figures.panels import Look, ScoredBatch
 from tensorlib.figures.render import pictures
 from tensorlib.reduce import summaries, tiles
 from tensorlib.reduce.series import Binning
+from tensorlib.semantics.axes import channel_axis
 from tensorlib.semantics.ends import Triplet, ends_among, triplets_among
 
 _CHANNELS_AT_ONCE = 64
@@ -62,9 +67,8 @@ def grids(selection: Selection, tensors: Sequence[Tensor], sample: int) -> Itera
     for tensor in tensors:
         arrangement = tiles.arrangement_of(tensor)
         total, each = of_tiles.tile_count(tensor, arrangement), tiles.tiles_per_page(tensor.shape, arrangement)
-        for first in range(0, total, each):
-            channels = range(first, min(first + each, total))
-            yield of_bytes(f"{path(tensor)}.grid_{first:04}.png", partial(picture, tensor, channels))
+        for channels in _pages(total, each):
+            yield of_bytes(f"{path(tensor)}.grid_{channels[0]:04}.png", partial(picture, tensor, channels))
 
 
 def predictions_in(run: Run, tensors: Sequence[Tensor]) -> list[tuple[Tensor, Callable[[], ScoredBatch]]]:
@@ -99,3 +103,48 @@ def triplet_pictures(run: Run, tensors: Sequence[Tensor]) -> Iterator[Output]:
             count = batch().size
         for sample in range(count):
             yield of_bytes(f"{path(prediction)}.samples/{sample:04}.png", partial(picture, batch, sample))
+
+
+def of_kind(selection: Selection, kind: str, tensors: Sequence[Tensor]) -> list[Output]:
+    """Every figure of one of the kinds that aren't of a single tensor at a single step, and galleries of channels."""
+
+    def output(path: str, where: Selection, name: str | None = None, **options: object) -> Output:
+        return of_bytes(f"{path}.png", lambda: pictures.png_of(by_kind.build(where, kind, name, **options)))
+
+    def at(tensor: Tensor) -> Selection:
+        return replace(selection, step=tensor.step, mode=tensor.frame.mode, worker=tensor.frame.worker)
+
+    path = namer(selection.run)
+    match kind:
+        case "channels":
+            return [
+                output(f"{path(one)}.channels_{page[0]:04}", at(one), one.name, channels=page)
+                for one in tensors
+                if one.is_matrix
+                for page in _pages(one.shape[channel_axis(one)], of_channels.PER_GALLERY)
+            ]
+        case "attention":
+            layers = heads.attention_among(tensors)
+            places = {one.frame: one for one in layers}.values()
+            return [output(posixpath.join(posixpath.dirname(path(one)), "attention"), at(one)) for one in places] or [
+                output("attention", selection)
+            ]
+        case "tokens":
+            return [
+                output(f"{path(one)}.tokens", at(one), one.name) for one, _ in predictions_in(selection.run, tensors)
+            ]
+        case "over-steps":
+            names = list(dict.fromkeys(tensor.name for tensor in tensors if tensor.step is not None))
+        case "curves":
+            keys = of_runs.scalar_names(by_kind.members_in(selection.run))
+            names = list(filter(Pattern(selection.match or "").finds, keys)) or by_kind.curve_names(selection)
+        case "layers":
+            names = by_kind.layer_subjects(selection) if len(selection.steps()) > 1 else []
+        case _:
+            names = depths.subjects_in(selection)
+    # Where there is nothing to draw, the one planned file fails and says why.
+    return [output(f"{file_name(name)}.{kind}", selection, name) for name in names] or [output(kind, selection)]
+
+
+def _pages(count: int, each: int) -> list[range]:
+    return [range(first, min(first + each, count)) for first in range(0, count, each)]

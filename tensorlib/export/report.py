@@ -1,6 +1,7 @@
 """One HTML file with the findings, the pictures behind them and the table. It needs no network and runs no script."""
 
 import base64
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -24,17 +25,17 @@ from tensorlib.reduce import series
 from tensorlib.reduce.series import Binning
 
 MOST_PICTURES = 12
-_MOST_LISTED = 100
+_MOST_LISTED, _SHORT_NAME = 100, 40
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem; color: #1f2430 }
-h1, h2 { font-weight: 600; overflow-wrap: anywhere } small, summary { color: #5b6270 }
+h1, h2 { font-weight: 600 } small, summary { color: #5b6270 }
 article { border-left: 4px solid #0072b2; padding: .25rem 1rem; margin: 1rem 0; background: #f5f7fa }
 .error { border-color: #c2410c } .warning { border-color: #e69f00 }
 img { max-width: 100%; max-height: 46rem; vertical-align: top } .small img { width: 34rem }
-figure { display: inline-block; margin: .5rem 0 } figure:has(table) { display: block }
+figure { display: inline-block; margin: .5rem 0 } figure:has(table) { display: block; overflow-x: auto }
 table { border-collapse: collapse; font-size: 13px; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .6rem; border-bottom: 1px solid #e3e6eb; text-align: right }
-th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere } .broken { background: #ffe4d6 }
+th:first-child, td:first-child { text-align: left } .broken { background: #ffe4d6 }
 """
 
 
@@ -69,7 +70,7 @@ def html(selection: Selection, report: Report, tensors: Sequence[Tensor], added:
     page = f"""<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>Tensorloupe: {escape(run.location)}</title><style>{_STYLE}</style>
-<h1>{escape(run.location)}</h1><h2>Findings</h2>
+<h1>{_breakable(run.location)}</h1><h2>Findings</h2>
 <p><b>{escape(verdict.headline)}</b> {escape(" ".join(verdict.details))}</p>{"".join(findings)}
 <details><summary>What was checked</summary><p>Checked: {escape(", ".join(report.checked) or "nothing")}.</p>
 {_list(unchecked + passed_over)}</details>
@@ -147,11 +148,16 @@ def _statistics(tensors: Sequence[Tensor]) -> Table:
     return of_layers.tensor_table(tensors, len(tensors), step, sketches)
 
 
+def _breakable(text: str) -> str:
+    """A long name may go on to the next line where one of its parts ends, and nowhere else."""
+    return re.sub(r"([./])(?=[A-Za-z_])", r"\1<wbr>", escape(text)) if len(text) > _SHORT_NAME else escape(text)
+
+
 def _table(figure: Table) -> str:
-    columns = [column for column in figure.filled_columns if column.kind != "sparkline"]
+    columns = [column for column in figure.filled_columns if not column.is_a_picture]
     lines = [f"<tr>{''.join(f'<th>{escape(column.label or column.key)}</th>' for column in columns)}</tr>"]
     for row in figure.cells:
         is_broken = any(column.kind == "error" and row.get(column.key) for column in columns)
-        cells = "".join(f"<td>{escape(cell_text(row, column))}</td>" for column in columns)
+        cells = "".join(f"<td>{_breakable(cell_text(row, column))}</td>" for column in columns)
         lines.append(f'<tr class="broken">{cells}</tr>' if is_broken else f"<tr>{cells}</tr>")
     return f"<table>{''.join(lines)}</table>"

@@ -10,6 +10,7 @@ from PIL import Image, ImageColor
 
 from tensorlib.core.data import Array
 from tensorlib.core.errors import TensorlibError
+from tensorlib.core.text import digits_between, number
 
 # Each map is a row of evenly spaced stops.
 MAPS = {
@@ -60,6 +61,11 @@ class Scale:
         known = values[np.isfinite(values) & (values > 0 if log else True)]
         low, high = (float(known.min()), float(known.max())) if known.size else (1.0, 1.0)
         return cls(low if low < high else high / 10, high, log=True) if log else cls.fitting(low, high)
+
+    @property
+    def end_texts(self) -> tuple[str, str]:
+        digits = digits_between(self.low, self.high, 3)
+        return number(self.low, digits), number(self.high, digits)
 
     def paint(self, values: Array) -> Array:
         """RGB, with colours of their own for NaN and the infinities."""

@@ -17,7 +17,7 @@ from tensorlib.core.data import Array
 from tensorlib.core.entry import Skipped
 from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor
-from tensorlib.core.text import file_name, number
+from tensorlib.core.text import digits_between, file_name, number
 from tensorlib.figures.colours import Scale
 from tensorlib.reduce.distribution import Bars, Range
 from tensorlib.reduce.tiles import Tiles
@@ -103,6 +103,7 @@ class Histogram(Figure):
     style: Literal["single", "overlaid", "ridges", "gallery"] = "single"
     magnitudes: bool = False  # The bars' edges are then log10 of absolute values.
     log: bool = False
+    colours: tuple[str, ...] = ()  # For overlaid parts that have the same ones in every figure.
 
     def rows(self) -> Iterator[Row]:
         low, high = ("magnitude from", "magnitude to") if self.magnitudes else ("from", "to")
@@ -140,6 +141,9 @@ class Line:
     ys: Sequence[float | None] | Array
     tensors: Sequence[str] = ()  # What each point stands for, where it can be picked.
     ringed: Sequence[int] = ()  # The places of the points to mark.
+    colour: str = ""  # For a line that has the same one in every figure.
+    is_faint: bool = False  # It is then the line of the same name, before smoothing.
+    band: tuple[Array, Array] | None = None  # The least and the greatest values about it.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -149,6 +153,7 @@ class Lines(Figure):
     x_texts: Sequence[str] = ()  # What x = 0, 1 and so on stand for, if not for themselves.
     y_title: str = "value"
     log: bool = False
+    log_x: bool = False
     marks: Mapping[int, str] = field(default_factory=dict)  # Something to point out at an x.
     # With a span to draw in, the lines are percentiles in rising order, and are drawn as bands about the middle one.
     band_span: Range | None = None
@@ -156,10 +161,13 @@ class Lines(Figure):
 
     def rows(self) -> Iterator[Row]:
         y_header = self.y_title if self.exact else f"estimated {self.y_title}"
+        is_smoothed = any(line.is_faint for line in self.lines)
         for line in self.lines:
             for at, (x, y) in enumerate(zip(_plain(line.xs), _plain(line.ys), strict=True)):
                 row = {"line": line.name, self.x_title: self.x_texts[x] if self.x_texts else x, y_header: y}
                 row |= {"tensor": line.tensors[at]} if line.tensors else {}
+                row |= {"smoothed": not line.is_faint} if is_smoothed else {}
+                row |= {"least": float(line.band[0][at]), "greatest": float(line.band[1][at])} if line.band else {}
                 yield row | {"remark": self.marks.get(x)} if self.marks else row
 
 
@@ -200,7 +208,8 @@ class Ticks:
     @classmethod
     def of_bins(cls, title: str, edges: Array) -> Ticks:
         bins = list(pairwise(edges.tolist()))
-        return cls(title, bins, [number(low / 2 + high / 2, 2) for low, high in bins])
+        digits = digits_between(bins[0][0], bins[-1][1], 2)
+        return cls(title, bins, [number(low / 2 + high / 2, digits) for low, high in bins])
 
     def reversed(self) -> Ticks:
         return Ticks(self.title, self.keys[::-1], self.texts[::-1])
@@ -390,10 +399,28 @@ class Passages(Figure):
 class Column:
     key: str
     kind: Literal[
-        "text", "count", "number", "precise", "share", "percent", "flag", "error", "warning", "sparkline", "decibels"
+        "text",
+        "count",
+        "number",
+        "precise",
+        "share",
+        "percent",
+        "flag",
+        "error",
+        "warning",
+        "sparkline",
+        "decibels",
+        "swatch",
+        "badge",
+        "mixed",
     ] = "text"
     label: str = ""
     help: str = ""
+    colours: Mapping[str, str] = field(default_factory=dict)  # Of each text that a badge may have.
+
+    @property
+    def is_a_picture(self) -> bool:
+        return self.kind in ("sparkline", "swatch")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -13,7 +13,7 @@ from tensorlib.core.run import evenly
 from tensorlib.core.selection import Selection
 from tensorlib.core.summary import Summary
 from tensorlib.core.tensor import Tensor
-from tensorlib.core.text import non_finite_line, number, plural
+from tensorlib.core.text import digits_between, non_finite_line, number, plural
 from tensorlib.figures.kinds import (
     Binned,
     Column,
@@ -35,6 +35,7 @@ MOST_RIDGES, MOST_BANDS = 30, 300
 GALLERY_BINS = 48
 # The least value above zero that each type holds, and the greatest.
 TYPE_LIMITS = {"float8 e4m3": (2.0**-9, 448.0), "float16": (2.0**-24, 65504.0), "bfloat16": (2.0**-133, 3.39e38)}
+THINNED = "Long lines are drawn through the extremes of each stretch."
 _ESTIMATED = "Counts are estimated from summaries."
 _NO_ZEROS = "Zeros have no magnitude, and are left out."
 
@@ -75,7 +76,8 @@ def _why_no_bars(tensor: Tensor, summary: Summary) -> str | None:
 
 def quantiles_line(summary: Summary) -> str:
     inner = zip(series.PERCENTILES[1:-1], series.percentiles(Distribution(summary))[1:-1], strict=True)
-    return "Approximate quantiles: " + " · ".join(f"{share}% **{number(value, 3)}**" for share, value in inner)
+    digits = digits_between(summary.min, summary.max, 3)
+    return "Approximate quantiles: " + " · ".join(f"{share}% **{number(value, digits)}**" for share, value in inner)
 
 
 def gallery(tensors: Sequence[Tensor], total: int, binning: Binning, progress: Progress = no_progress) -> Histogram:
@@ -119,9 +121,12 @@ def statistics_beside(tensors: Sequence[Tensor], drawn: Histogram) -> Table:
     return Table(title=replace(drawn.title, what="statistics with others"), columns=tuple(columns), cells=rows)
 
 
-def curves(selection: Selection, names: Sequence[str]) -> list[Lines]:
-    """A figure for each scalar, with a line for each mode."""
+def curves(selection: Selection, names: Sequence[str], span: Range | None = None) -> list[Lines]:
+    """A figure for each scalar, with a line for each mode. The span is of steps."""
     found = tabulation.curves(selection.run, names, selection.worker)
+    if span:
+        inside = {key: (steps >= span[0]) & (steps <= span[1]) for key, (steps, _) in found.items()}
+        found = {key: (x[inside[key]], y[inside[key]]) for key, (x, y) in found.items() if inside[key].any()}
     figures = []
     for name in names:
         lines = [Line(mode or name, steps, values) for (own, mode), (steps, values) in found.items() if own == name]

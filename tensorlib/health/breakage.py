@@ -52,7 +52,7 @@ class Breakage:
 
 def lapses_in(log: Log) -> Iterator[Lapse]:
     for mode, name in log.names():
-        curve = sorted(log.curve(mode, name).items())
+        curve = list(log.curve(mode, name).points())
         if not (bad := [(step, value) for step, value in curve if not math.isfinite(value)]):
             continue
         last_good = max((step for step, value in curve if math.isfinite(value)), default=-1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tensorlib.core.data import Progress, no_progress
+from tensorlib.core.display import Displayed
 from tensorlib.core.entry import Skipped
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.meaning import Role
@@ -40,19 +41,33 @@ class Report:
     dequantised: list[str] = field(default_factory=list)  # A sentence, if any weights were.
 
 
-def check(run: Run, *, thresholds: Mapping[str, float] | None = None, mute: Iterable[str] = ()) -> list[Finding]:
+class Findings(Displayed, list[Finding]):
+    """A list that a notebook shows with its verdict."""
+
+    report: Report | None = None
+
+    def __repr__(self) -> str:
+        return self._as_text()
+
+
+def check(run: Run, *, thresholds: Mapping[str, float] | None = None, mute: Iterable[str] = ()) -> Findings:
     """Everything that the rules find, with the likeliest cause first."""
     muted = checked_rule_ids([mute] if isinstance(mute, str) else mute)
-    return examine(as_run(run), checked_thresholds(thresholds or {}), muted).findings
+    report = examine(as_run(run), checked_thresholds(thresholds or {}), muted)
+    findings = Findings(report.findings)
+    findings.report = report
+    return findings
 
 
 def examine(run: Run, limits: Thresholds, muted: Sequence[str] = (), progress: Progress = no_progress) -> Report:
     if parts := parts_of(run):
         return _of_several(run, parts, limits, muted, progress)
-    return _of_one(run, limits, muted, progress)[0]
+    return examine_one(run, limits, muted, progress)[0]
 
 
-def _of_one(run: Run, limits: Thresholds, muted: Sequence[str], progress: Progress) -> tuple[Report, Evidence]:
+def examine_one(
+    run: Run, limits: Thresholds, muted: Sequence[str], progress: Progress = no_progress
+) -> tuple[Report, Evidence]:
     # Reading every tensor once is about half of the work.
     evidence = Evidence.gathered(run, limits, lambda done, total: progress(500 * done // total, 1000))
     return _judged(
@@ -64,13 +79,14 @@ def _of_several(
     run: Run, parts: Mapping[str, Run], limits: Thresholds, muted: Sequence[str], progress: Progress
 ) -> Report:
     """Each run is checked on its own. What can't be read, and how the runs compare, is asked of the whole folder."""
-    reports, evidence = {}, {}
+    reports, outlines, unreadable = {}, {}, list[Skipped]()
     for at, (name, part) in enumerate(parts.items()):
         progress(at, len(parts))
-        reports[name], evidence[name] = _of_one(part, limits, [*muted, *_OF_A_FOLDER], no_progress)
-    unreadable = tuple(item for own in evidence.values() for item in own.unreadable)
+        reports[name], evidence = examine_one(part, limits, [*muted, *_OF_A_FOLDER])
+        outlines[name] = evidence.outline
+        unreadable += evidence.unreadable
     whole = _judged(
-        Evidence(run, limits, {}, unreadable, evidence), [RULES[one] for one in _OF_A_FOLDER], muted, no_progress
+        Evidence(run, limits, {}, tuple(unreadable), outlines), [RULES[one] for one in _OF_A_FOLDER], muted, no_progress
     )
     families = [
         [replace(finding, run=name or finding.run) for finding in (cause, *effects)]

@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorlib.analysis import batches
 from tensorlib.analysis.weights import measures
+from tensorlib.core.log import Curve
 from tensorlib.core.meaning import Role
 from tensorlib.core.run import evenly
 from tensorlib.core.tensor import Tensor
@@ -20,6 +21,7 @@ from tensorlib.health.course import LEAST_STEPS, Course
 from tensorlib.health.readings import Readings
 from tensorlib.health.training import Facts
 from tensorlib.semantics import names
+from tensorlib.sources.discovery.settings import Setting, settings_of
 
 Batch = tuple[int | None, Facts]  # A step, and what is known of its inputs and targets.
 
@@ -34,9 +36,21 @@ class Labels(NamedTuple):
     spread: float
 
 
+class Outline(NamedTuple):
+    """What one run is compared with others by."""
+
+    loss: Course | None
+    evaluation_loss: Course | None
+    settings: Mapping[str, Setting]
+
+
 @dataclass(frozen=True, eq=False)
 class Evidence(Readings):
-    parts: Mapping[str, Evidence] = field(default_factory=dict)  # The runs, where this is of a folder of runs.
+    parts: Mapping[str, Outline] = field(default_factory=dict)  # The runs, where this is of a folder of runs.
+
+    @property
+    def outline(self) -> Outline:
+        return Outline(self.loss, self.evaluation_loss, settings_of(self.run)[0])
 
     def _loss_curve(self, evaluation: bool) -> Course | None:
         curves = [
@@ -46,23 +60,13 @@ class Evidence(Readings):
         ]
         # Among several of one length, the total is named so or else tends to have the shortest name.
         best = min(filter(None, curves), key=lambda c: (-len(c), "total" not in c[0].name, len(c[0].name)), default=[])
-        points = {tensor.step or 0: self[tensor].mean or 0.0 for tensor in best}
+        curve = Curve.of({tensor.step or 0: self[tensor].mean or 0.0 for tensor in best})
         name, mode, worker = (best[0].name, best[0].frame.mode, best[0].frame.worker) if best else ("", None, None)
         logged_mode = "eval" if evaluation else "train"
         for log in (log for log in self.run.logs if log.worker == self.training.worker and not log.prefix):
             if logged := log.curve(logged_mode, "loss"):
-                points, name, mode, worker = (
-                    dict(logged),
-                    log.own_name(logged_mode, "loss"),
-                    logged_mode,
-                    log.worker or None,
-                )
-        steps, values = (
-            np.array(sorted(points), np.int64),
-            np.array([points[step] for step in sorted(points)], np.float64),
-        )
-        if name in self.run.columns:
-            steps, values = self.run.curve(name)
+                curve, name, mode, worker = logged, log.own_name(logged_mode, "loss"), logged_mode, log.worker or None
+        steps, values = self.run.curve(name) if name in self.run.columns else (curve.steps, curve.numbers)
         kept = (steps < self.breakage.first_step) & np.isfinite(values)
         return Course(name, mode, worker, steps[kept], values[kept], self.limits) if kept.any() else None
 

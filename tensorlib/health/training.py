@@ -100,6 +100,7 @@ class Training:
         self._run = run
         self.worker = worker or next(iter(sorted(log.worker for log in run.logs if not log.prefix)), None)
         self._facts = run.all_facts(self.worker)
+        self._curves: dict[str, dict[int, float]] = {}
 
     def noted(self, key: str, mode: str = "train") -> Iterator[tuple[int, Any]]:
         for (own_mode, step), facts in self._facts.items():
@@ -153,5 +154,7 @@ class Training:
         return any(_is_weighted(chain) for _, chains in self.forms for chain in chains)
 
     def curve(self, name: str) -> Mapping[int, float]:
-        logs = (log for log in self._run.logs if log.worker == self.worker and not log.prefix)
-        return next((log.curve("train", name) for log in logs), {})
+        if name not in self._curves:
+            logs = (log for log in self._run.logs if log.worker == self.worker and not log.prefix)
+            self._curves[name] = next((dict(log.curve("train", name).points()) for log in logs), {})
+        return self._curves[name]

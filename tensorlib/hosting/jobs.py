@@ -10,11 +10,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from tensorlib.core.data import Progress
-from tensorlib.reduce.engine import Abandoned, still_wanted
+from tensorlib.reduce.engine import THREADS, Abandoned, still_wanted
 
 MOST_AT_ONCE = 8
 PATIENCE_SECONDS = 1.5  # Long enough for a rerun that wants the same thing to ask again.
 _LONG_SECONDS = 0.2
+_ARENA_MAX = -8  # From malloc.h.
 
 _pool = ThreadPoolExecutor(MOST_AT_ONCE, "tensorlib-job")
 _lock = threading.Lock()
@@ -47,13 +48,17 @@ class Job:
             with _lock:
                 del _running[self._key]
             if time.monotonic() - started > _LONG_SECONDS:
-                _give_back_memory()
+                _call_glibc("malloc_trim", 0)
 
 
-def _give_back_memory() -> None:
+def _call_glibc(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*arguments)
+
+
+def share_freed_memory() -> None:
     """glibc keeps what a thread has freed for that thread, so a server would stay at the sum of their peaks."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    _call_glibc("mallopt", _ARENA_MAX, THREADS)
 
 
 def start(key: str, work: Callable[[Progress], Any]) -> Job:

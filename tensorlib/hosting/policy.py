@@ -67,15 +67,28 @@ class Policy:
             Path(_resolved(shared)) if shared else None,
         )
 
-    @property
-    def permit(self) -> Permit | None:
-        return None if self.roots is None else self._is_under_a_root
+    def _permit_for(self, location: str) -> Permit | None:
+        """A run may read no shared upload but the one that it lies in."""
+        if self.roots is None:
+            return None
+        own = self._upload_of(_resolved(location))
+        return lambda path: self._is_under_a_root(path) and self._upload_of(path) in (None, own)
 
-    def open(self, location: str, raw: RawLayout | None = None, earlier: Run | None = None) -> Run:
-        return opening.open_location(self.checked(location), self.permit, raw, earlier).dequantised()
+    def _upload_of(self, resolved: str) -> str | None:
+        """The name of the shared upload that a path lies in. It is empty for the folder of them all."""
+        if self.shared_folder is None or not Path(resolved).is_relative_to(self.shared_folder):
+            return None
+        return next(iter(Path(resolved).relative_to(self.shared_folder).parts), "")
+
+    def open(
+        self, location: str, raw: RawLayout | None = None, earlier: Run | None = None, is_for_curves: bool = False
+    ) -> Run:
+        return opening.open_location(
+            self.checked(location), self._permit_for(location), raw, earlier, is_for_curves
+        ).dequantised()
 
     def runs_in(self, location: str) -> list[str]:
-        return opening.runs_in(self.checked(location), self.permit)
+        return opening.runs_in(self.checked(location), self._permit_for(location))
 
     def checked(self, location: str) -> str:
         """The refusal is the same whether or not anything is there."""
@@ -83,7 +96,7 @@ class Policy:
             return location
         # Resolving "outside/x/../../root" would tell whether x is a link, so only plain paths are looked at.
         plain = "\0" not in location and ".." not in re.split(r"[/\\]", location)
-        if not (plain and self._is_under_a_root(_resolved(location))):
+        if not (plain and self._is_under_a_root(_resolved(location)) and self._upload_of(_resolved(location)) != ""):
             raise TensorlibError(
                 f"{location} is outside the folders that this app may open. Choose a run from the list."
             )

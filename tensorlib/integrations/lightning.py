@@ -19,7 +19,7 @@ def _base_classes() -> tuple[type, ...]:
     names = [
         name for name, is_used in (("lightning.pytorch", has_new_name), ("pytorch_lightning", uses_old_name)) if is_used
     ]
-    return tuple(require(name, "lightning", "This callback").Callback for name in names)
+    return tuple(require(name, "This callback").Callback for name in names)
 
 
 class Callback(*_base_classes()):  # type: ignore[misc]

@@ -6,7 +6,7 @@ from typing import Any
 from tensorlib.core.errors import require
 from tensorlib.recorder.callbacks import CallbackRecorder
 
-_transformers: Any = require("transformers", "transformers", "This callback")
+_transformers: Any = require("transformers", "This callback")
 
 
 class Callback(_transformers.TrainerCallback):  # type: ignore[misc]

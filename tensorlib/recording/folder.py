@@ -59,7 +59,7 @@ class Folder:
         self._lock.release()
 
     def _locked(self) -> Any:
-        filelock = require("filelock", "record", "Recording")
+        filelock = require("filelock", "Recording")
         try:
             self.log.parent.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.log.with_suffix(".lock"), timeout=0, thread_local=False)

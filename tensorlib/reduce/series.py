@@ -26,8 +26,11 @@ class Binning:
     bins: int
     magnitudes: bool = False
     full: bool = False  # With the outliers.
+    chosen: Range | None = None  # The user's own range.
 
     def span(self, distributions: Sequence[Distribution]) -> Range:
+        if self.chosen:
+            return self.chosen
         low, high = distribution.shared_span(distributions, self.magnitudes, self.full)
         return (min(low, 307) - 0.25, min(high + 0.25, 308)) if self.magnitudes else (low, high)
 

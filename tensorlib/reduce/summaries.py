@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorlib.core.data import Array, Data, Saved, is_integer, numpy_dtype
 from tensorlib.core.errors import TensorlibError
-from tensorlib.core.summary import Summary
+from tensorlib.core.summary import Summaries, Summary
 from tensorlib.reduce import bins as binning
 from tensorlib.reduce import passes
 from tensorlib.reduce import state as s
@@ -30,9 +30,9 @@ def summarize(array: Any, bins: int = 256) -> Summary:
     return of_data(Held(as_array(array)), binning.checked(bins))
 
 
-def summarize_channels(array: Any, axis: int, bins: int = 256) -> list[Summary]:
+def summarize_channels(array: Any, axis: int, bins: int = 256) -> Summaries:
     """One summary for each index of an axis."""
-    return of_channels(Held(as_array(array)), axis, binning.checked(bins))
+    return Summaries(of_channels(Held(as_array(array)), axis, binning.checked(bins)))
 
 
 def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:

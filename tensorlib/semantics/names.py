@@ -16,6 +16,13 @@ _LEAF = re.compile(
 )
 
 _EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
+_PHASE = r"(?:train(?:ing)?|eval|val|valid|validation)"
+_USUAL_NAMES = {
+    "loss": re.compile(rf"({_PHASE} )?(total |epoch )?loss( {_PHASE})?( step| epoch)?"),
+    "accuracy": re.compile(rf"({_PHASE} )?(epoch )?acc(uracy)?( {_PHASE})?( step| epoch)?"),
+    "gradient_norm": re.compile(r"(train )?grad(ient)? norm( total)?( step)?"),
+    "learning_rate": re.compile(r"(train )?(epoch )?learning rate|(train )?lr( .*)?"),
+}
 _NO_PLAIN_FUNCTION = re.compile(r"leaky|prelu|logsigmoid|shrink")
 _OTHER_FUNCTION = re.compile(r"pool|drop|flatten|softmax|prob|attn|attention|mask|norm")
 _VOCABULARY_WORDS = ("emb", "wte", "token", "word", "shared")
@@ -54,6 +61,11 @@ def is_of_evaluation(tensor: Tensor) -> bool:
 
 def speaks_of_evaluation(name: str) -> bool:
     return _EVALUATION.search(name) is not None
+
+
+def usual_name(scalar: str) -> str | None:
+    """What the recorder would call it, whichever phase it is of."""
+    return next((usual for usual, pattern in _USUAL_NAMES.items() if pattern.fullmatch(words_of(scalar))), None)
 
 
 def is_named_a_mask(tensor: Tensor) -> bool:

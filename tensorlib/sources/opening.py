@@ -19,7 +19,7 @@ from tensorlib.core.tensor import Frame
 from tensorlib.core.text import displayable, natural_key
 from tensorlib.semantics import optimizer_state, roles
 from tensorlib.sources.discovery import config, folders, separate_runs
-from tensorlib.sources.formats import headerless
+from tensorlib.sources.formats import headerless, known
 from tensorlib.sources.io import memory
 from tensorlib.sources.io.blobs import Blob, MemoryBlob
 from tensorlib.sources.io.remote import RemoteTree, without_secrets
@@ -50,6 +50,10 @@ def existing(path: str) -> str | None:
     return next((found for found in candidates if os.path.exists(found)), None)  # noqa: PTH110
 
 
+def is_named_as_a_file(path: str) -> bool:
+    return path.endswith(known.SUFFIXES)
+
+
 def open_run(
     path: str | os.PathLike[str] | Mapping[str, Any],
     *,
@@ -74,11 +78,15 @@ def as_run(source: Run | str | os.PathLike[str] | Mapping[str, Any]) -> Run:
 
 
 def open_location(
-    location: str, permit: Permit | None = None, raw: RawLayout | None = None, earlier: Run | None = None
+    location: str,
+    permit: Permit | None = None,
+    raw: RawLayout | None = None,
+    earlier: Run | None = None,
+    is_for_curves: bool = False,
 ) -> Run:
     """With an earlier opening of the same place, only the steps that are new or have changed are listed again."""
     tree = _tree(location, permit)
-    tree.raw = raw
+    tree.raw, tree.is_for_curves = raw, is_for_curves
     return _run(as_shown(location), folders.contents_of(tree), tree, earlier)
 
 

@@ -13,7 +13,8 @@ import streamlit as st
 
 from tensorlib.analysis import tabulation
 from tensorlib.core.data import Array
-from tensorlib.core.text import non_finite_line, number
+from tensorlib.core.summary import Summary
+from tensorlib.core.text import digits_between, non_finite_line, number
 from tensorlib.figures import colours, of_embeddings, pixels
 from tensorlib.figures.colours import Scale
 from tensorlib.figures.kinds import Cards, Figure, HeatMap, Histogram, Passages, Scatter, TileGrid, Token
@@ -65,8 +66,8 @@ def _legend(scale: Scale | None, values: Array) -> dict[str, Any]:
         finite = values[np.isfinite(values)]
         at_most = "≤ " if np.any(finite < scale.low) else ""
         at_least = "≥ " if np.any(finite > scale.high) else ""
-        legend["low"] = at_most + number(scale.low, 3)
-        legend["high"] = at_least + number(scale.high, 3) + (", log scale" if scale.log else "")
+        legend["low"] = at_most + scale.end_texts[0]
+        legend["high"] = at_least + scale.end_texts[1] + (", log scale" if scale.log else "")
         legend["stops"] = colours.table(scale.map)[::8].tolist()
     return legend
 
@@ -119,11 +120,17 @@ def heat_map(key: str, figure: HeatMap, on_pick: OnPick, height: int) -> None:
     _mount("heatmap", key, figure, data, on_pick)
 
 
+def _statistics_of(summary: Summary) -> list[list[str]]:
+    digits = digits_between(summary.min, summary.max, 3)
+    return [[name, number(getattr(summary, name), 3 if name == "std" else digits)] for name in tabulation.STATISTICS]
+
+
 def gallery(key: str, figure: Histogram, selected: object, on_pick: OnPick, large: bool) -> None:
     def ends(bars: Bars) -> list[str]:
         if not bars.counts.any():
             return ["", ""]
-        return [number(float(10**edge if figure.magnitudes else edge), 3) for edge in bars.edges[[0, -1]]]
+        low, high = (float(10**edge if figure.magnitudes else edge) for edge in bars.edges[[0, -1]])
+        return [number(end, digits_between(low, high, 3)) for end in (low, high)]
 
     cards = [
         {
@@ -132,7 +139,7 @@ def gallery(key: str, figure: Histogram, selected: object, on_pick: OnPick, larg
             "counts": part.bars.counts.tolist(),
             "ends": ends(part.bars),
             "outside": [part.bars.below, part.bars.above],
-            "statistics": [[name, number(getattr(part.summary, name), 3)] for name in tabulation.STATISTICS],
+            "statistics": _statistics_of(part.summary),
             "alert": non_finite_line(part.summary) or ("dead" if part.is_dead else ""),
             "ceiling": None if figure.log or figure.magnitudes else part.ceiling,
             "zeros": f"{part.summary.zeros / max(part.summary.count, 1):.0%} zeros",

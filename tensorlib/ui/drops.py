@@ -4,17 +4,19 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, cast
 
 import streamlit as st
-from streamlit.runtime.uploaded_file_manager import UploadedFile
+from streamlit.typing import UploadedFile
 
 from tensorlib.core.errors import NoTensorsError, TensorlibError
 from tensorlib.core.run import Run
 from tensorlib.core.text import displayable, plural, size_text
+from tensorlib.hosting.sweeps import Sweep
 from tensorlib.sources import opening
 from tensorlib.sources.io.trees import RawLayout
-from tensorlib.ui import params, runs, server
+from tensorlib.ui import internals, params, runs
 from tensorlib.ui.markdown import code
 
 _MANIFEST = ".dropped.json"  # drop.js adds it. It lists every path, since a file may be refused on its way.
@@ -26,6 +28,7 @@ class Drop:
     files: dict[str, UploadedFile]  # By their paths within it.
     lost: list[str]
     _runs: dict[RawLayout | None, Run] = field(default_factory=dict)
+    sweep: Sweep | None = None
 
     @property
     def title(self) -> str:
@@ -39,17 +42,28 @@ class Drop:
             self._runs = {raw: opening.open_uploads(self.title, contents, raw, self.folder, self.lost).dequantised()}
         return self._runs[raw]
 
+    @cached_property
+    def parts(self) -> dict[str, Run]:
+        """The separate runs in it, by location."""
+        try:
+            return {runs.UPLOAD + path: run for path, run in opening.parts_of(self.run(None)).items() if path}
+        except TensorlibError:
+            return {}
+
 
 def current() -> Drop | None:
     return cast(Drop | None, st.session_state.get("drop"))
 
 
-def opened() -> Run:
-    if (drop := current()) is None:
+def run_at(location: str) -> Run:
+    """Among the dropped files, or else anywhere."""
+    if not runs.is_upload(location):
+        return runs.opened(location)
+    if (drop := current()) is None or (location != runs.UPLOAD and location not in drop.parts):
         raise TensorlibError(
             "This link is to dropped files, which only their own visitor sees. Drop them again, or choose a run."
         )
-    return drop.run(runs.raw_layout())
+    return drop.run(runs.raw_layout()) if location == runs.UPLOAD else drop.parts[location]
 
 
 def uploaders() -> None:
@@ -80,6 +94,8 @@ def _take() -> None:
         drop = Drop(before.folder, before.files | drop.files, before.lost)
     _keep(drop, [*arrived, *(before.files.values() if before else ())])
     params.start_over(run=runs.UPLOAD)
+    if params.page() == "runs" and not drop.parts:
+        params.go("overview", params.everything())
 
 
 def _holds_no_tensors(drop: Drop) -> bool:
@@ -95,14 +111,14 @@ def _holds_no_tensors(drop: Drop) -> bool:
 def _remove() -> None:
     drop = current()
     _keep(None, list(drop.files.values()) if drop else [])
-    if params.get("run") == runs.UPLOAD:
+    if runs.is_upload(params.get("run")):
         params.start_over()
 
 
 def _keep(drop: Drop | None, held: Sequence[UploadedFile]) -> None:
     st.session_state["drop"] = drop
     kept = {file.file_id for file in drop.files.values()} if drop else set()
-    server.free_uploads([file.file_id for file in held if file.file_id not in kept])
+    internals.free_uploads([file.file_id for file in held if file.file_id not in kept])
 
 
 def of_files(files: Sequence[UploadedFile]) -> Drop:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from streamlit.web import cli
+from tensorlib.ui import internals
 
 
 def launch(flags: Sequence[str], paths: Sequence[str]) -> None:
@@ -11,4 +11,4 @@ def launch(flags: Sequence[str], paths: Sequence[str]) -> None:
     checkout = package.parent
     is_checkout = (checkout / "app.py").exists() and (checkout / "pyproject.toml").exists()
     script = checkout / "app.py" if is_checkout else package / "_app" / "app.py"
-    cli.main(["run", str(script), *flags, "--", *paths], "tensorloupe")
+    internals.run([str(script), *flags, "--", *paths])

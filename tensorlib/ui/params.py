@@ -8,7 +8,7 @@ from typing import cast
 
 import streamlit as st
 
-from tensorlib.ui import server
+from tensorlib.ui import internals
 
 Params = dict[str, str]
 
@@ -48,7 +48,7 @@ def enter(page: str) -> None:
     """
     state = _state()
     url = {key: value for key, value in st.query_params.to_dict().items() if key != "token"}
-    went_back = server.is_history_navigation()
+    went_back = internals.is_history_navigation()
     if went_back or page != state.page or url not in state.trail:
         state.by_page[state.page] = state.params
         # The navigation bar's links have no parameters.
@@ -79,6 +79,12 @@ def _carried_to(page: str) -> Params:
 
 def _about_no_tensor(params: Params) -> Params:
     return {key: value for key, value in params.items() if not _ABOUT_ONE_TENSOR.fullmatch(key)}
+
+
+def coming(key: str) -> str:
+    """A parameter as it is likely to be, before the page has been entered."""
+    url = st.query_params.to_dict()
+    return (_state().params if not url or url in _state().trail else url).get(key, "")
 
 
 def page() -> str:
@@ -167,6 +173,11 @@ def put(**values: object) -> None:
 def start_over(**values: object) -> None:
     state = _state()
     state.params, state.pins, state.default_tensor = as_params(values), {}, None
+
+
+def go(page: str, query: Params) -> None:
+    """For callbacks: the shell makes the move."""
+    st.session_state["going"] = page, query
 
 
 def as_params(values: Mapping[str, object]) -> Params:

@@ -4,6 +4,7 @@ import posixpath
 import re
 import threading
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import streamlit as st
@@ -11,7 +12,6 @@ import streamlit as st
 from tensorlib.core.errors import TensorlibError
 from tensorlib.core.run import Run
 from tensorlib.sources import opening
-from tensorlib.sources.formats import known
 from tensorlib.sources.io.trees import RawLayout
 from tensorlib.sources.opening import DEMO_RUNS
 from tensorlib.ui import cached, params
@@ -62,6 +62,15 @@ def _followed(location: str, raw: RawLayout | None) -> _Followed:
     return _Followed(location, raw)
 
 
+def is_upload(location: str) -> bool:
+    """Of the dropped files, or of one run among them, whose path then follows."""
+    return location.startswith(UPLOAD)
+
+
+def can_grow(location: str) -> bool:
+    return not is_upload(location) and location not in DEMO_RUNS
+
+
 def raw_layout() -> RawLayout | None:
     return opening.raw_layout(params.get("dtype"), params.get("shape") or None) if params.get("dtype") else None
 
@@ -76,7 +85,7 @@ def opened(location: str) -> Run:
 def may_fill(location: str) -> bool:
     """Whether it is a folder, or may become one."""
     path = opening.existing(opening.without_file_scheme(location))
-    return not opening.is_url(location) and (Path(path).is_dir() if path else not location.endswith(known.SUFFIXES))
+    return not opening.is_url(location) and (Path(path).is_dir() if path else not opening.is_named_as_a_file(location))
 
 
 def has_changed(run: Run | None, location: str) -> bool:
@@ -97,9 +106,15 @@ def inside(location: str) -> list[str]:
         return []
 
 
+def expanded(locations: Iterable[str]) -> list[str]:
+    """With its runs in place of each folder of runs."""
+    return list(dict.fromkeys(run for location in locations for run in inside(location) or [location]))
+
+
 def titles_of(locations: list[str]) -> dict[str, str]:
     """The shortest ends of the paths that tell them apart."""
     named = {UPLOAD: "Dropped files", **{demo: f"Demo: {demo.partition(':')[2]}" for demo in DEMO_RUNS}}
+    named |= {path: path.removeprefix(UPLOAD) for path in locations if is_upload(path) and path != UPLOAD}
     # Hugging Face's cache names a model's folder by a hash.
     cached_models = {path: re.search(r"models--([^/]+)/snapshots/[0-9a-f]+/?$", path) for path in locations}
     named |= {path: found[1].replace("--", "/") for path, found in cached_models.items() if found}

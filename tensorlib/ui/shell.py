@@ -1,20 +1,21 @@
 """What every page has: the sidebar, notices, and following a run as it grows."""
 
 import gc
-import time
 from collections.abc import Mapping
 from functools import cache
 
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 from streamlit.navigation.page import Page
 
 from tensorlib.core.entry import Omission
 from tensorlib.core.errors import AbsentError, NeedsLayoutError, NoTensorsError
 from tensorlib.core.run import Run
 from tensorlib.core.text import plural
-from tensorlib.sources.opening import DEMO_RUNS
-from tensorlib.ui import canvases, drops, params, runs, sidebar
+from tensorlib.ui import canvases, drops, params, runs, sidebar, sweep
 from tensorlib.ui.markdown import code, explaining, sentence
+from tensorlib.ui.server import policy
+from tensorlib.ui.view import View
 
 PAGES = {
     "overview": "Overview",
@@ -24,55 +25,44 @@ PAGES = {
     "predictions": "Predictions",
     "embeddings": "Embeddings",
     "compare": "Compare",
+    "runs": "Runs",
 }
+ICON = str(canvases.WEB / "icon.svg")  # One of Streamlit's own would be fetched from another host.
 _ABOUT_RAW = "If it holds raw numbers, give their type and shape in the sidebar."
-_WRITING_SECONDS = 30  # A file that ends early is taken to be still growing for this long.
+
+
+def is_offered(name: str) -> bool:
+    return name != "runs" or "runs" in st.query_params or sweep.has_several(params.coming("run"))
 
 
 def run_page(page: Page, pages: Mapping[str, Page]) -> None:
     if going := st.session_state.pop("going", None):
         st.switch_page(pages[going[0]], query_params=going[1])
+    is_arrival = not (params.page() or page.url_path or st.query_params)
     params.enter(page.url_path or "overview")
+    if is_arrival and any(len(runs.inside(path)) > 1 for path in policy().paths):
+        st.switch_page(pages["runs"])
     st.html(canvases.WEB / "app.css")
     with st.container(key="scripts"):
-        scripts = "".join(map(canvases.source, ["history.js", "drop.js"]))
+        scripts = "".join(map(canvases.source, ["history.js", "drop.js", "clipboard.js"]))
         st.html(f"<script>{scripts}</script>", unsafe_allow_javascript=True)
     st.logo(str(canvases.WEB / "logo.svg"), size="large")
     st.session_state["pages"], st.session_state["awaited"] = pages, None
     st.session_state["status"] = st.container(key="status").empty()
-    notices = st.session_state["notices"] = st.container(key="notices")
+    st.session_state["notices"] = st.container(key="notices")
     with st.sidebar:
         chooser, layout, choices, uploads, link, follower = (st.container() for _ in range(6))
     with uploads:
         drops.uploaders()
     with chooser:
-        location, known = sidebar.choose_run(drops.current() is not None)
-    run = view = None
-    may_be_raw = bool(params.get("dtype") or params.get("shape"))
-    with explaining():
-        try:
-            run = drops.opened() if location == runs.UPLOAD else runs.opened(location)
-        except NeedsLayoutError as error:
-            may_be_raw = True
-            if params.get("dtype"):
-                raise
-            st.info(f"{sentence(str(error).partition(' If it')[0])} {_ABOUT_RAW}", icon=":material/data_array:")
-        except (AbsentError, NoTensorsError) as error:
-            if location == runs.UPLOAD or not runs.may_fill(location):
-                raise
-            st.info(f"**Waiting for a run to be written.** {sentence(str(error))}", icon=":material/hourglass_top:")
-        if run:
-            with choices:
-                view = st.session_state["view"] = sidebar.choose_view(run, location, known)
-    if may_be_raw or (run and any(item.kind is Omission.NEEDS_LAYOUT for item in run.skipped_so_far())):
-        with layout:
-            sidebar.describe_raw()
-    with notices:
-        waiting = _problems(run) if run else 0
-    if location != runs.UPLOAD and location not in DEMO_RUNS:
-        with follower:
-            _follow(run, location, waiting)
-    if view:
+        location, known = sidebar.choose_run()
+    st.session_state["choices"] = choices
+    view = None
+    if params.page() == "runs":
+        st.session_state["view"] = None
+    else:
+        view = _view_of(location, known, layout, follower)
+    if view or params.page() == "runs":
         with explaining():
             page.run()
         # It comes last, since the link holds the defaults that the page has pinned.
@@ -81,15 +71,42 @@ def run_page(page: Page, pages: Mapping[str, Page]) -> None:
     _freeze_imports()
 
 
+def _view_of(location: str, known: list[str], layout: DeltaGenerator, follower: DeltaGenerator) -> View | None:
+    run = view = None
+    may_be_raw = bool(params.get("dtype") or params.get("shape"))
+    with explaining():
+        try:
+            run = drops.run_at(location)
+        except NeedsLayoutError as error:
+            may_be_raw = True
+            if params.get("dtype"):
+                raise
+            st.info(f"{sentence(str(error).partition(' If it')[0])} {_ABOUT_RAW}", icon=":material/data_array:")
+        except (AbsentError, NoTensorsError) as error:
+            if runs.is_upload(location) or not runs.may_fill(location):
+                raise
+            st.info(f"**Waiting for a run to be written.** {sentence(str(error))}", icon=":material/hourglass_top:")
+        if run:
+            with st.session_state["choices"]:
+                view = st.session_state["view"] = sidebar.choose_view(run, location, known)
+    if may_be_raw or (run and any(item.kind is Omission.NEEDS_LAYOUT for item in run.skipped_so_far())):
+        with layout:
+            sidebar.describe_raw()
+    with st.session_state["notices"]:
+        waiting = _problems(run) if run else 0
+    if runs.can_grow(location):
+        with follower:
+            _follow(run, location, waiting)
+    return view
+
+
 @cache
 def _freeze_imports() -> None:
     gc.freeze()  # Later collections then pass over the libraries' own objects.
 
 
 def _unfinished(run: Run) -> list[str]:
-    return [
-        item.path for item in run.skipped_so_far() if item.cut_at and abs(time.time() - item.cut_at) < _WRITING_SECONDS
-    ]
+    return [item.path for item in run.skipped_so_far() if item.is_being_written]
 
 
 def _problems(run: Run) -> int:

@@ -1,10 +1,13 @@
 """Puts any figure on a page, with its remarks and the ways to save it."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
+from urllib.parse import quote
 
 import streamlit as st
 
+from tensorlib.core.text import number
 from tensorlib.export.report import Added
 from tensorlib.figures import colours
 from tensorlib.figures.kinds import (
@@ -30,6 +33,10 @@ from tensorlib.ui.view import current_view
 
 MOST_ROWS = 2000
 MOST_IN_REPORT = 20
+_MOST_IN_LEGEND = 12
+_SWATCH = (
+    '<svg xmlns="http://www.w3.org/2000/svg" width="24" height="24"><circle cx="12" cy="12" r="7" fill="{}"/></svg>'
+)
 
 
 def figure(
@@ -42,15 +49,17 @@ def figure(
     heading: str = "",
     hint: str = "",
     small: bool = False,
+    on_zoom: OnPick = None,
 ) -> None:
     """`on_pick` is given what the user picks, and `selected` is the same kind of thing.
 
     That is a range in a histogram, a name or a channel in a gallery, a name among named values, [row, column] in a
     heat map, a channel in a grid, and a position in cards, a scatter or a table.
+    Of a table whose `selected` is a list, several rows can be picked. `on_zoom` is given a span of steps.
     `size` is a height, or the side of a tile or a picture. A small figure leaves its remarks to the caller.
     """
     with st.container(key=f"{'small' if small else 'figure'}_{key}", gap="xxsmall"):
-        remarks = draw(shown, key, on_pick, selected, size, heading)
+        remarks = draw(shown, key, on_pick, selected, size, heading, on_zoom)
         if small:
             save_menu(key, shown.title, lambda: shown)
             return
@@ -61,7 +70,13 @@ def figure(
 
 
 def draw(
-    shown: Figure, key: str, on_pick: OnPick = None, selected: object = None, size: int = 0, heading: str = ""
+    shown: Figure,
+    key: str,
+    on_pick: OnPick = None,
+    selected: object = None,
+    size: int = 0,
+    heading: str = "",
+    on_zoom: OnPick = None,
 ) -> Sequence[str]:
     """Gives the remarks that belong beside it."""
     match shown:
@@ -71,7 +86,7 @@ def draw(
             st.info(sentence(shown.remarks[0]))
             return shown.remarks[1:]
         case Histogram() | Lines() | NamedValues():
-            return _chart(key, shown, selected, on_pick, size, heading)
+            return _chart(key, shown, selected, on_pick, size, heading, on_zoom)
         case HeatMap():
             canvases.heat_map(key, shown, on_pick, size)
         case TileGrid():
@@ -86,6 +101,22 @@ def draw(
             _table(key, shown, selected, on_pick, size or 560)
             return remarks_of(*shown.remarks, _rows_remark(shown))
     return shown.remarks
+
+
+def zoom_steps(span: Sequence[float]) -> None:
+    first, last = math.floor(min(span)), math.ceil(max(span))
+    params.put(steps=f"{first} {last}")
+
+
+def zoomed_steps() -> tuple[float, float] | None:
+    """The span that the user has dragged across, with the way back."""
+    span = params.numbers("steps")
+    if len(span) != 2:
+        st.caption("Drag across a chart to zoom.", width="content")
+        return None
+    label = f"Steps {span[0]:,.0f} to {span[1]:,.0f}. Show all"
+    st.button(label, on_click=lambda: params.put(steps=None), icon=":material/zoom_out:")
+    return span[0], span[1]
 
 
 def save_menu(key: str, title: Title, build: Callable[[], Figure], label: str = "Save") -> None:
@@ -111,6 +142,8 @@ def save_menu(key: str, title: Title, build: Callable[[], Figure], label: str = 
             icon=":material/table:",
             **how,
         )
+        if not st.session_state.get("view"):  # A report is of one run.
+            return
         # One title may stand for several figures, such as two pages of channels.
         chosen, identity = in_report(), f"{title} {sorted(params.everything().items())}"
         is_in, selection = identity in chosen, current_view().selection
@@ -137,11 +170,22 @@ def in_report() -> dict[str, Added]:
 
 
 def _chart(
-    key: str, shown: Histogram | Lines | NamedValues, selected: object, on_pick: OnPick, height: int, heading: str
+    key: str,
+    shown: Histogram | Lines | NamedValues,
+    selected: object,
+    on_pick: OnPick,
+    height: int,
+    heading: str,
+    on_zoom: OnPick,
 ) -> Sequence[str]:
     from tensorlib.figures.render import charts
 
-    spec = charts.spec_of(shown, height)
+    spec = charts.spec_of(shown, height, can_zoom=on_zoom is not None)
+    if isinstance(shown, Lines) and len({line.colour for line in shown.lines}) > _MOST_IN_LEGEND:
+        for layer in spec["layer"]:  # The table of runs has their colours.
+            layer["encoding"].get("color", {})["legend"] = None
+    if on_zoom:
+        on_pick, selected = on_zoom, params.get("steps")
     if heading:
         spec["title"] = {"text": heading, "fontSize": 13}
     if on_pick is None:
@@ -151,7 +195,7 @@ def _chart(
 
     def picked() -> None:
         if selection := st.session_state[widget].selection.get(charts.PICK):
-            on_pick(next(iter(selection.values())) if isinstance(shown, Histogram) else selection[0]["name"])
+            on_pick(next(iter(selection.values())) if isinstance(shown, Histogram) or on_zoom else selection[0]["name"])
 
     st.vega_lite_chart(spec=spec, width="stretch", key=widget, on_select=picked)
     return charts.all_remarks(shown)
@@ -163,9 +207,16 @@ def _rows_remark(table: Table) -> str | None:
 
 def _table(key: str, table: Table, selected: object, on_pick: OnPick, most_height: int) -> None:
     cells, columns = table.cells[:MOST_ROWS], table.filled_columns
-    data = {column.key: [row.get(column.key) for row in cells] for column in columns}
+    data = {column.key: _as_shown(column, [row.get(column.key) for row in cells]) for column in columns}
     how: dict[str, Any] = {}
-    if on_pick:
+    if on_pick and isinstance(selected, list):
+        names = data[next(column.key for column in columns if column.kind == "text")]
+        widget = controls.widget_key(
+            f"table_{key}", names, lambda held: sorted(held.selection.rows) == sorted(selected)
+        )
+        how = {"key": widget, "selection_mode": "multi-row", "selection_default": {"selection": {"rows": selected}}}
+        how["on_select"] = lambda: on_pick(list(st.session_state[widget].selection.rows))
+    elif on_pick:
         ticked = [selected] if isinstance(selected, int) and selected < len(cells) else []
         looks = data[columns[0].key] if columns else None
         widget = controls.widget_key(
@@ -188,6 +239,19 @@ def _table(key: str, table: Table, selected: object, on_pick: OnPick, most_heigh
     )
 
 
+def _as_shown(column: Column, cells: list[Any]) -> list[Any]:
+    if column.kind == "swatch":
+        return [f"data:image/svg+xml,{quote(_SWATCH.format(colour))}" for colour in cells]
+    # The table would leave a NaN's cell empty, and takes one type to a column.
+    if column.kind == "mixed" and not all(map(_is_a_number, cells)):
+        return [None if cell is None else number(cell) if isinstance(cell, float) else str(cell) for cell in cells]
+    return cells
+
+
+def _is_a_number(cell: object) -> bool:
+    return cell is None or (type(cell) in (int, float) and math.isfinite(cast(float, cell)))
+
+
 def _picked_row(selection: Any) -> int | None:
     """A click on any of its cells picks a row, as its tick does."""
     return next(iter([*(cell[0] for cell in selection.cells), *selection.rows]), None)
@@ -197,7 +261,15 @@ def _column_config(column: Column, cells: Sequence[Any]) -> Any:
     config, label, hint = st.column_config, column.label or None, column.help or None
     number_formats = {"count": "localized", "number": "%.4g", "precise": "%.6f", "share": "%.3f", "percent": "%.1f%%"}
     match column.kind:
-        case "text":
+        case "swatch":
+            return config.ImageColumn(label, width=34)
+        case "badge":
+            widest = min(round(6.5 * max(map(len, column.colours))) + 40, 330)
+            tints: Any = list(column.colours.values())
+            return config.MultiselectColumn(label, options=list(column.colours), color=tints, width=widest)
+        case "mixed" if all(map(_is_a_number, cells)):
+            return config.NumberColumn(label, format="%d" if all(type(cell) is not float for cell in cells) else "%.4g")
+        case "text" | "mixed":
             # Streamlit sizes a column by its first rows, and would cut off a longer text further down.
             longest = max(len(label or column.key), *(len(str(cell or "")) for cell in cells))
             return config.TextColumn(label, help=hint, width=min(round(6.7 * longest) + 22, 520))

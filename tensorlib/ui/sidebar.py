@@ -16,38 +16,33 @@ from tensorlib.health.rulebook import RULES
 from tensorlib.hosting import sharing
 from tensorlib.sources import opening
 from tensorlib.sources.opening import DEMO_RUNS
-from tensorlib.ui import cached, controls, corrections, drops, params, runs
-from tensorlib.ui.markdown import sentence
+from tensorlib.ui import cached, controls, corrections, drops, params, runs, sweep
+from tensorlib.ui.markdown import code, sentence
 from tensorlib.ui.server import policy
-from tensorlib.ui.view import View, address_of
+from tensorlib.ui.view import LOCATIONS, View, is_private, show_address
 
 
-def choose_run(has_uploads: bool) -> tuple[str, list[str]]:
+def choose_run() -> tuple[str, list[str]]:
     """Gives the chosen location, and all that the visitor knows of."""
-    asked = params.get("run")
-    opened: list[str] = st.session_state.setdefault("opened", [])
-    known = [run for path in policy().paths for run in runs.inside(path) or [path]] or list(DEMO_RUNS)
+    asked, drop = params.get("run"), drops.current()
+    known = runs.expanded(policy().paths) or list(DEMO_RUNS)
     folders = [path for path in policy().paths if path not in known]
-    if asked and asked not in (runs.UPLOAD, *known, *folders, *opened):
-        opened += [*runs.inside(asked), asked]
-        # A folder of runs opens on its first.
-        if len(runs.inside(asked)) > 1 and not params.get("tensor"):
-            params.put(run=runs.inside(asked)[0])
-            st.rerun()
+    opened = [run for path in sweep.opened_by_visitor(asked) for run in (*runs.inside(path), path)]
     location = asked or controls.first_seen("run", known[0], [*known, *folders])
     if location not in DEMO_RUNS:
         params.pin("run", location)
-    options = list(dict.fromkeys([*known, *folders, *opened, *([runs.UPLOAD] if has_uploads else []), location]))
-    titles = runs.titles_of(options)
-    controls.choose("Run", "run", options, location, partial(_open, ["match"]), titles.__getitem__)
+    dropped = [runs.UPLOAD, *drop.parts] if drop else []
+    options = list(dict.fromkeys([*known, *folders, *opened, *dropped, location]))
+    if params.page() != "runs":
+        controls.choose("Run", "run", options, location, partial(_open, ["match"]), runs.titles_of(options).__getitem__)
     st.text_input(
         "Open a path or URL",
         placeholder="Open a path or URL",
         label_visibility="collapsed",
         icon=":material/folder_open:",
-        **controls.bound("path", "", partial(_open, [])),
+        **controls.bound("path", "", _open_typed),
     )
-    if location in DEMO_RUNS[:2]:
+    if location in DEMO_RUNS[:2] and params.page() != "runs":
         opened_on = {"run": DEMO_RUNS[2], "view": "Attention"}
         st.page_link(
             st.session_state["pages"]["activations"],
@@ -58,9 +53,20 @@ def choose_run(has_uploads: bool) -> tuple[str, list[str]]:
     return location, [option for option in options if option != runs.UPLOAD]
 
 
-def _open(also_kept: Sequence[str], typed: str) -> None:
-    if location := typed.strip().strip("\"'"):
-        params.start_over(run=location, **{key: params.get(key) for key in ("view", "thresholds", "mute", *also_kept)})
+def _open(also_kept: Sequence[str], location: str) -> None:
+    params.start_over(run=location, **{key: params.get(key) for key in ("view", "thresholds", "mute", *also_kept)})
+
+
+def _open_typed(typed: str) -> None:
+    if not (location := typed.strip().strip("\"'")):
+        return
+    sweep.opened_by_visitor(location)
+    if len(inside := runs.inside(location)) > 1:
+        params.go("runs", {"run": inside[0], "runs": location})
+    else:
+        _open([], location)
+        if params.page() == "runs":
+            params.go("overview", params.everything())
 
 
 def describe_raw() -> None:
@@ -83,7 +89,7 @@ def choose_view(run: Run, location: str, known: list[str]) -> View:
     step = None if usual is None else controls.slider("Step", "step", steps, usual, gone="step")
     if steps and step == usual != steps[-1]:
         st.caption(":orange[The last step whose loss is finite.]")
-    if steps and location not in (runs.UPLOAD, *DEMO_RUNS):
+    if steps and runs.can_grow(location):
         _following()
     if len(steps) == 1:
         st.caption(f"Step {step:,}, the only one")
@@ -119,19 +125,34 @@ def _one_of(label: str, key: str, options: list[str], clears: Sequence[str] = ()
     return controls.chosen(key, options, gone=key) if options else None
 
 
-def share(view: View) -> None:
-    folder, selection = policy().shared_folder, view.selection
+def share(view: View | None) -> None:
+    """There is no view on the page of several runs."""
     with st.popover("Copy link", icon=":material/link:", width="stretch"):
-        if view.location != runs.UPLOAD:
-            place = {"run": view.location, "step": selection.step, "mode": selection.mode, "worker": selection.worker}
-            query = params.pinned() | params.as_params(place)
-            if view.steps and view.location not in DEMO_RUNS and st.toggle("Follow new steps", key="link_follows"):
-                query.pop("step", None)
-            st.code(address_of(params.page(), query), None, wrap_lines=True)
-            st.caption("Opens on this view. It holds no token.")
-        elif folder is None:
-            st.write("Dropped files are private to you. To share them, open them by their path.")
-        elif (drop := drops.current()) and st.button("Save these files for others to open"):
-            contents = {path: file.getvalue() for path, file in drop.files.items()}
-            params.put(run=sharing.share(folder, contents))
-            st.rerun()
+        query = params.pinned()
+        if view:
+            chosen = view.selection
+            query |= params.as_params(
+                {"run": view.location, "step": chosen.step, "mode": chosen.mode, "worker": chosen.worker}
+            )
+        if is_private(query):
+            _offer_to_share()
+            return
+        if view and view.steps and runs.can_grow(view.location) and st.toggle("Follow new steps", key="link_follows"):
+            query.pop("step", None)
+        show_address(params.page(), query)
+        st.caption("Opens on this view. It holds no token.")
+
+
+def _offer_to_share() -> None:
+    folder, drop = policy().shared_folder, drops.current()
+    if folder is None or drop is None:
+        st.write("Dropped files are private to you. To share them, open them by their path.")
+    elif drop.lost:
+        st.write(
+            f"{code(drop.lost[0])} didn't arrive, so others wouldn't see all of this. Open the files by their path."
+        )
+    elif st.button("Save these files for others to open"):
+        saved = sharing.share(folder, {path: file.getvalue() for path, file in drop.files.items()}, drop.folder)
+        private = {key: value for key in LOCATIONS if runs.is_upload(value := params.pinned().get(key, ""))}
+        params.put(**{key: f"{saved}/{value.removeprefix(runs.UPLOAD)}".rstrip("/") for key, value in private.items()})
+        st.rerun()

@@ -14,10 +14,11 @@ from tensorlib.core.selection import Selection
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import shape_text
 from tensorlib.semantics.axes import axes_of
-from tensorlib.ui import controls, corrections, params
+from tensorlib.ui import controls, corrections, params, runs
 from tensorlib.ui.markdown import code, sentence
 from tensorlib.ui.server import policy
 
+LOCATIONS = ("run", "b", "runs")  # The parameters that hold one.
 _MOST_OPTIONS = 2000
 
 
@@ -53,6 +54,18 @@ def nothing_here(what: str, advice: str = "") -> None:
     st.info(f"{what}{filtered} {advice}", icon=":material/search_off:")
 
 
+def listed_names(by_name: Mapping[str, Tensor], default: str) -> list[str]:
+    """As many as a select box can take, with a box to find the others by."""
+    listed = list(by_name)
+    if len(listed) > _MOST_OPTIONS:
+        hint = f"The list holds {_MOST_OPTIONS:,} names at a time. Type parts of a name to list those that have them."
+        typed = controls.text(f"Find among {len(listed):,}", "find", width=190, icon=":material/search:", help=hint)
+        parts = typed.lower().split()
+        listed = [name for name in listed if all(part in f"{name} {by_name[name].label}".lower() for part in parts)]
+    chosen = [name for name in (default, params.get("tensor")) if name in by_name]
+    return list(dict.fromkeys([*listed[:_MOST_OPTIONS], *chosen]))
+
+
 def pick_tensor(
     candidates: Sequence[Tensor],
     *preferred: Role,
@@ -69,16 +82,7 @@ def pick_tensor(
     by_name, wanted = {tensor.name: tensor for tensor in candidates}, params.get("tensor")
     default = default if default in by_name else min(candidates, key=unsuitability).name
     default = params.steady_default(default, by_name)
-    listed = list(by_name)
-    if len(listed) > _MOST_OPTIONS:
-        hint = f"The list holds {_MOST_OPTIONS:,} names at a time. Type parts of a name to list those that have them."
-        parts = (
-            controls.text(f"Find among {len(listed):,}", "find", width=190, icon=":material/search:", help=hint)
-            .lower()
-            .split()
-        )
-        listed = [name for name in listed if all(part in f"{name} {by_name[name].label}".lower() for part in parts)]
-    names = list(dict.fromkeys([*listed[:_MOST_OPTIONS], *(name for name in (default, wanted) if name in by_name)]))
+    names = listed_names(by_name, default)
     # One that is filtered out, or merely doesn't suit this page, isn't gone.
     is_elsewhere = any(tensor.name == wanted for tensor in current_view().everything)
     gone = "" if is_elsewhere else "tensor"
@@ -108,12 +112,23 @@ def describe(tensor: Tensor, *remarks: str) -> None:
 
 
 def query_with(values: Mapping[str, object]) -> dict[str, str]:
-    return params.as_params({**params.shared(), "run": current_view().location, **values})
+    view = st.session_state.get("view")
+    return params.as_params({**params.shared(), **({"run": view.location} if view else {}), **values})
 
 
-def address_of(page: str, query: Mapping[str, str]) -> str:
+def is_private(query: Mapping[str, str]) -> bool:
+    return any(runs.is_upload(query.get(key, "")) for key in LOCATIONS)
+
+
+def show_address(page: str, query: Mapping[str, str]) -> None:
+    if is_private(query):
+        st.write(
+            "Dropped files are private to you, so a link wouldn't open for others. See **Copy link** in the sidebar."
+        )
+        return
     here = (st.context.url or "").rstrip("/").removesuffix(f"/{params.page()}")
-    return f"{policy().public_url or here}/{'' if page == 'overview' else page}?{urlencode(query, safe='/:')}"
+    address = f"{policy().public_url or here}/{'' if page == 'overview' else page}?{urlencode(query, safe='/:')}"
+    st.code(address, None, wrap_lines=True)
 
 
 def link(page: str, label: str, icon: str | None = None, **values: object) -> None:
@@ -121,5 +136,5 @@ def link(page: str, label: str, icon: str | None = None, **values: object) -> No
 
 
 def go(page: str, **values: object) -> None:
-    """For callbacks: the shell makes the move."""
-    st.session_state["going"] = page, query_with(values)
+    """For callbacks."""
+    params.go(page, query_with(values))

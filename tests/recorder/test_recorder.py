@@ -280,4 +280,4 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def test_recording_without_torch_says_what_to_install():
     script = "import sys; sys.modules['torch'] = None; from tensorlib import *; Recorder('folder', None)"
-    assert b"tensorloupe[record]" in subprocess.run([sys.executable, "-c", script], capture_output=True).stderr
+    assert b"pip install torch" in subprocess.run([sys.executable, "-c", script], capture_output=True).stderr

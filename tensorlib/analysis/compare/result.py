@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tensorlib.analysis.compare.jumps import Part
+from tensorlib.core.display import Displayed
 from tensorlib.core.entry import Skipped
 
 
@@ -32,8 +33,8 @@ class Pair:
     part: str = Part.OTHER.value
 
 
-@dataclass(frozen=True, slots=True)
-class Comparison:
+@dataclass(frozen=True, slots=True, repr=False)
+class Comparison(Displayed):
     """Where two runs part. Pairs are in order of step, and then of computation."""
 
     first_divergence: str | None
@@ -49,6 +50,9 @@ class Comparison:
     order_known: bool = False
     step: int | None = None  # The one that the suspect and the furthest pair are of.
     summary: list[str] = field(default_factory=list)  # The verdict in a sentence, and then what it rests on.
+
+    def __repr__(self) -> str:
+        return self._as_text()
 
 
 def unpaired(comparison: Comparison) -> dict[str, Sequence[object]]:

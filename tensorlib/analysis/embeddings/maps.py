@@ -54,7 +54,7 @@ def _eigenvectors(scatter: Array, values: Array) -> Array:
     found = np.zeros((len(scatter), 0))
     for value in values / (values[0] or 1):
         np.fill_diagonal(scatter, diagonal - value - 1e-13)
-        vector = rng.standard_normal(len(scatter))
+        vector: Array = rng.standard_normal(len(scatter))
         for _ in range(2):
             vector = np.linalg.solve(scatter, vector)
             vector -= found @ (found.T @ vector)
@@ -102,7 +102,7 @@ def _projected(tensor: Tensor, plane: Plane) -> Map:
 
 def tsne(tensor: Tensor) -> Map:
     """Of the first rows, which in a vocabulary are the commonest."""
-    manifold = require("sklearn.manifold", "tsne", "A t-SNE map")
+    manifold = require("sklearn.manifold", "A t-SNE map")
     matrix = rows_of(tensor, range(min(TSNE_ROWS, tensor.shape[0])))
     rows = np.flatnonzero(np.isfinite(matrix).all(1))
     if len(rows) < 5 or not np.ptp(matrix[rows], axis=0).any():

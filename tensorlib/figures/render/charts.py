@@ -9,13 +9,14 @@ from typing import Any
 import altair as alt
 import numpy as np
 
+from tensorlib.analysis.several.scalars import extremes
 from tensorlib.analysis.tabulation import Row
 from tensorlib.core.run import evenly
 from tensorlib.core.text import non_finite_line, number, printable
 from tensorlib.figures import colours
 from tensorlib.figures.colours import ALERT, BLUE, GREY
-from tensorlib.figures.kinds import Histogram, Line, Lines, NamedValues, remarks_of
-from tensorlib.figures.of_values import MOST_BANDS, TYPE_LIMITS
+from tensorlib.figures.kinds import Figure, Histogram, Line, Lines, NamedValues, remarks_of
+from tensorlib.figures.of_values import MOST_BANDS, THINNED, TYPE_LIMITS
 from tensorlib.reduce.distribution import Range
 
 Spec = dict[str, Any]
@@ -23,6 +24,7 @@ Charted = Histogram | Lines | NamedValues
 
 PICK = "pick"  # The name of a chart's selection.
 MOST_POINTS = 600
+_MOST_HOVERED = 4000  # Points. With more, pointing at a line gives only its name.
 _COMPACT = {"axis": {"labelPadding": 5, "titlePadding": 6, "titleFontSize": 12}, "title": {"offset": 10}}
 _PLAIN_NUMBER = (
     "datum.value == 0 || (abs(datum.value) >= 1e-3 && abs(datum.value) < 1e7) "
@@ -50,10 +52,12 @@ class _Layers:
         self.charts += charts
 
 
-def spec_of(figure: Charted, height: int | None = None) -> Spec:
-    """A Vega-Lite specification, without a title."""
+def spec_of(figure: Charted, height: int | None = None, can_zoom: bool = False) -> Spec:
+    """A Vega-Lite specification, without a title. With `can_zoom`, a span of steps can be picked in lines."""
     layers = _Layers()
     own_height = _draw(layers, figure)
+    if can_zoom or (isinstance(figure, Histogram) and figure.style == "ridges"):
+        _let_a_span_be_picked(layers)
     chart = alt.layer(*layers.charts).properties(height=height or own_height)
     spec: Spec = chart.to_dict(validate=False)
     # With the rows inside each layer, Streamlit passes them on as they are, and need not import pandas.
@@ -63,14 +67,27 @@ def spec_of(figure: Charted, height: int | None = None) -> Spec:
     return spec | {"config": _COMPACT, "padding": {"top": 6, "bottom": 2, "left": 2, "right": 8}}
 
 
+def _let_a_span_be_picked(layers: _Layers) -> None:
+    """On a layer of its own, since Vega-Lite would give a line one such selection for each of its series."""
+    x = layers.charts[0].encoding.x
+    ground = layers.of([]).mark_point().encode(x=x)
+    layers.add(ground.add_params(alt.selection_interval(name=PICK, encodings=["x"])))
+
+
+def standalone(figure: Figure) -> Spec | None:
+    """With its title and remarks, for use outside the app. None for a figure that has no axes."""
+    if not isinstance(figure, Charted) or (isinstance(figure, Histogram) and figure.style == "gallery"):
+        return None
+    subtitle = textwrap.wrap(printable(" ".join(all_remarks(figure))), 120)
+    title = {"text": printable(str(figure.title)), "subtitle": subtitle, "anchor": "start", "limit": 720}
+    return spec_of(figure) | {"title": title, "width": 640, "padding": 16, "background": "white"}
+
+
 def png_of(figure: Charted) -> bytes:
     import vl_convert
 
-    subtitle = textwrap.wrap(printable(" ".join(all_remarks(figure))), 120)
-    title = {"text": printable(str(figure.title)), "subtitle": subtitle, "anchor": "start", "limit": 720}
-    spec = spec_of(figure) | {"title": title, "width": 640, "padding": 16, "background": "white"}
     # The empty list keeps the renderer from fetching anything.
-    return vl_convert.vegalite_to_png(spec, scale=1.5, allowed_base_urls=[])
+    return vl_convert.vegalite_to_png(standalone(figure) or {}, scale=1.5, allowed_base_urls=[])
 
 
 def all_remarks(figure: Charted) -> tuple[str, ...]:
@@ -81,8 +98,9 @@ def all_remarks(figure: Charted) -> tuple[str, ...]:
     is_cut = figure.log and any(np.any(np.asarray(line.ys, float) <= 0) for line in figure.lines)
     return remarks_of(
         *figure.remarks,
-        "Long lines are drawn through the extremes of each stretch." if is_thinned else None,
+        THINNED if is_thinned else None,
         "Values of zero or less have no place on a log scale." if is_cut else None,
+        "Step 0 has no place on a log scale." if figure.log_x and any(one.xs[0] <= 0 for one in figure.lines) else None,
     )
 
 
@@ -113,12 +131,16 @@ def _tips(*fields: str) -> list[alt.Tooltip]:
     return [alt.Tooltip(field=field, type="nominal") for field in fields]
 
 
-def _series_colour(names: Sequence[str]) -> alt.Color:
+def _series_colour(names: Sequence[str], own_colours: Sequence[str] = ()) -> alt.Color:
     legend = alt.Legend(orient="top", labelLimit=320, title=None, columns=3, offset=2, padding=0)
-    if len(names) > 6:
+    if own_colours:
+        columns = max(60 // (max(map(len, names)) + 4), 1)
+        legend = alt.Legend(orient="bottom", labelLimit=420, title=None, columns=columns, symbolLimit=0, offset=6)
+    elif len(names) > 6:
         legend = alt.Legend(orient="right", labelLimit=260, title=None, symbolLimit=0)
-    scale = alt.Scale(domain=list(names), range=colours.series_colours(len(names)))
-    return alt.Color("series:N", scale=scale, legend=legend if len(names) > 1 else None)
+    legend["symbolOpacity"] = 1
+    scale = alt.Scale(domain=list(names), range=list(own_colours) or colours.series_colours(len(names)))
+    return alt.Color("series:N", scale=scale, legend=legend if len(names) > 1 or own_colours else None)
 
 
 def _span_of(figure: Histogram) -> Range:
@@ -222,10 +244,10 @@ def _overlaid(layers: _Layers, figure: Histogram) -> int:
         powers = [10.0**power for power in range(math.floor(math.log10(least)), 1)]
         scale = alt.Scale(type="symlog", constant=least)
         y = _numeric(alt.Y, "share", "share of values", {"values": powers}, stack=None, scale=scale)
-    colour = _series_colour([part.label for part in figure.parts])
+    colour = _series_colour([part.label for part in figure.parts], figure.colours)
     layers.add(
         layers.of(rows)
-        .mark_area(interpolate="step-after", fillOpacity=0.2, line={"strokeWidth": 1.5})
+        .mark_area(interpolate="step-after", fillOpacity=min(0.6 / len(figure.parts), 0.2), line={"strokeWidth": 1.5})
         .encode(x=_value_axis("value", figure), y=y, color=colour, tooltip=_tips("series", "count"))
     )
     _mark_type_limits(layers, figure)
@@ -275,11 +297,15 @@ def _x_axis(figure: Lines) -> Any:
     axis: Spec = {"tickMinStep": 1, "grid": False, "tickCount": 6}
     if figure.x_texts:
         axis |= {"labelExpr": f"{json.dumps(list(figure.x_texts))}[datum.value]", "tickCount": 16}
-    return _numeric(alt.X, "x", figure.x_title, axis, scale=alt.Scale(zero=False, nice=False))
+    scale = alt.Scale(type="log", nice=False) if figure.log_x else alt.Scale(zero=False, nice=False)
+    if figure.log_x:
+        axis["values"] = [10**power for power in range(19)]
+    return _numeric(alt.X, "x", figure.x_title, axis, scale=scale)
 
 
 def _mark_places(layers: _Layers, figure: Lines) -> None:
-    rows = [{"x": x, "values": label} for x, label in evenly(list(figure.marks.items()), MOST_BANDS)]
+    marks = evenly(list(figure.marks.items()), MOST_BANDS)
+    rows: list[Row] = [{"x": max(x, 1) if figure.log_x else x, "values": label} for x, label in marks]
     if rows:
         tips = [alt.Tooltip("x:N", title=figure.x_title), *_tips("values")]
         rule = (
@@ -291,7 +317,10 @@ def _mark_places(layers: _Layers, figure: Lines) -> None:
         # The first mark of each kind has a label, on a line of its own.
         firsts = {str(row["values"]).split()[0]: row for row in reversed(rows)}
         for line, row in enumerate(firsts.values()):
-            label = layers.of([row]).mark_text(align="right", dx=-4, y=6 + 14 * line, color=ALERT)
+            is_late = 2 * row["x"] > sum(figure.title.steps)
+            label = layers.of([row]).mark_text(
+                align="right" if is_late else "left", dx=-4 if is_late else 4, y=6 + 14 * line, color=ALERT
+            )
             layers.add(label.encode(x=alt.X("x:Q"), text=alt.Text("values:N")))
 
 
@@ -312,30 +341,55 @@ def _bands(layers: _Layers, figure: Lines, span: Range) -> int:
     return 360
 
 
-def _lines(layers: _Layers, figure: Lines) -> int:
+def _rows_of(line: Line, figure: Lines) -> list[Row]:
     """A value that can't be drawn breaks its line."""
-    rows, rings = [], []
-    for line in figure.lines:
-        for at in _thinned(line, MOST_POINTS):
-            x, y = int(line.xs[at]), None if (own := line.ys[at]) is None else float(own)
-            is_drawable = y is not None and math.isfinite(y) and (y > 0 or not figure.log)
-            row = {"series": line.name, "x": x, "value": y if is_drawable else None}
-            rows.append(row | {"name": line.tensors[at]} if line.tensors else row)
-            rings += [rows[-1]] if at in line.ringed else []
-    scale = alt.Scale(type="log") if figure.log else alt.Scale(zero=False)
-    can_pick = any(line.tensors for line in figure.lines)
+    xs, ys = np.asarray(line.xs), np.array(line.ys, float)
+    columns = {"value": ys} | (dict(zip(("least", "greatest"), line.band, strict=True)) if line.band else {})
+    places = np.unique(np.concatenate([extremes(xs, one, MOST_POINTS, figure.log_x) for one in columns.values()]))
+    places = places[xs[places] > 0] if figure.log_x else places
+    rows: list[Row] = [{"series": line.name, "x": int(x)} for x in xs[places].tolist()]
+    for key, values in columns.items():
+        for row, y in zip(rows, values[places].tolist(), strict=True):
+            row[key] = y if math.isfinite(y) and (y > 0 or not figure.log) else None
+    for row, at in zip(rows, places.tolist(), strict=True) if line.tensors else ():
+        row |= {"name": line.tensors[at], "ringed": at in line.ringed}
+    return rows
+
+
+def _lines(layers: _Layers, figure: Lines) -> int:
+    every = [(line, _rows_of(line, figure)) for line in figure.lines]
+    rows = [row for line, own in every if not line.is_faint for row in own]
+    plain = [line for line in figure.lines if not line.is_faint]
+    own_colours = [line.colour for line in plain if line.colour]
+    scale = alt.Scale(type="log", nice=False, padding=6) if figure.log else alt.Scale(zero=False)
+    can_pick = any(line.tensors for line in plain)
     where = _tips("name") if can_pick else [*_tips("series"), alt.Tooltip("x:N", title=figure.x_title)]
-    place = {"x": _x_axis(figure), "y": _numeric(alt.Y, "value", None, {"tickCount": 5}, scale=scale)}
-    drawn = layers.of(rows).encode(**place, color=_series_colour([line.name for line in figure.lines]))
-    size = 28 if can_pick else 22 if len(rows) < 200 else 1
-    points = drawn.mark_point(filled=True, size=size, opacity=1, cursor="pointer" if can_pick else "default")
-    points = points.encode(tooltip=[*where, alt.Tooltip("value:Q", format=".5g")])
-    if rings:
-        layers.add(layers.of(rings).mark_point(size=170, color=ALERT, strokeWidth=2, opacity=1).encode(**place))
-    layers.add(drawn.mark_line(strokeWidth=2 if len(figure.lines) < 7 else 1.5))
-    layers.add(points.add_params(alt.selection_point(name=PICK, fields=["name"])) if can_pick else points)
+    x, y = _x_axis(figure), _numeric(alt.Y, "value", None, {"tickCount": 5}, scale=scale)
+    place = {"x": x, "y": y, "color": _series_colour([line.name for line in plain], own_colours)}
+    if banded := [row for line, own in every if line.band for row in own]:
+        ends = {
+            "y": _numeric(alt.Y, "least", None, {"tickCount": 5}, scale=scale, stack=None),
+            "y2": alt.Y2("greatest"),
+        }
+        layers.add(layers.of(banded).mark_area(opacity=0.2).encode(**place | ends))
+    if faint := [row for line, own in every if line.is_faint and not line.band for row in own]:
+        layers.add(layers.of(faint).mark_line(strokeWidth=1, opacity=0.2).encode(**place))
+    drawn = layers.of(rows).encode(**place)
+    line_marks = drawn.mark_line(strokeWidth=2 if len(plain) < 7 and len(rows) < 600 else 1.3)
+    if len(rows) > _MOST_HOVERED:
+        layers.add(line_marks.encode(tooltip=_tips("series")))
+    else:
+        size = 28 if can_pick else 22 if len(rows) < 200 else 1
+        points = drawn.mark_point(filled=True, size=size, opacity=1, cursor="pointer" if can_pick else "default")
+        points = points.encode(tooltip=[*where, alt.Tooltip("value:Q", format=".5g")])
+        layers.add(
+            line_marks, points.add_params(alt.selection_point(name=PICK, fields=["name"])) if can_pick else points
+        )
+    if rings := [row for row in rows if row.get("ringed")]:
+        ring = layers.of(rings).mark_point(size=170, color=ALERT, strokeWidth=2, opacity=1)
+        layers.charts.insert(0, ring.encode(x=x, y=y))
     _mark_places(layers, figure)
-    return max(240, 26 * len(figure.lines) + 30)
+    return 280 if own_colours else max(240, 26 * len(plain) + 30)
 
 
 def _scattered(layers: _Layers, figure: Lines) -> int:
@@ -356,16 +410,6 @@ def _scattered(layers: _Layers, figure: Lines) -> int:
         layers.of(rows).mark_circle(color=BLUE, size=24, opacity=0.6).encode(x=x, y=y, tooltip=tips),
     )
     return 320
-
-
-def _thinned(line: Line, most: int) -> Sequence[int]:
-    """The places of each stretch's extremes, so that no spike is lost. argmin and argmax also find a NaN."""
-    if len(line.xs) <= most:
-        return range(len(line.xs))
-    values = np.array(line.ys, float)
-    stretches = np.array_split(np.arange(len(values)), most // 2)
-    kept = {int(part[pick(values[part])]) for part in stretches for pick in (np.argmin, np.argmax)}
-    return sorted(kept | {0, len(values) - 1})
 
 
 def _group_scale(figure: NamedValues) -> alt.Scale:

@@ -15,6 +15,14 @@ from tensorlib.figures.kinds import (
 from tensorlib.figures.render import raster
 
 
+def scale_of(figure: Figure) -> float:
+    """How many of its picture's pixels go to one of a screen's."""
+    is_a_chart = isinstance(figure, Lines | NamedValues) or (
+        isinstance(figure, Histogram) and figure.style in ("overlaid", "ridges")
+    )
+    return 1.5 if is_a_chart else 1
+
+
 def png_of(figure: Figure) -> bytes:
     match figure:
         case Histogram(style="single"):

@@ -42,6 +42,6 @@ def cell_text(row: Row, column: Column) -> str:
             return f"{value:.1f}"
         case "flag":
             return "yes" if value else "no"
-        case "error" | "warning":
+        case "error" | "warning" | "badge":
             return "; ".join(value)
     return str(value)

@@ -134,9 +134,9 @@ def _page(figure: Figure, width: int, height: int, notes: Sequence[str] = ()) ->
 def _legend(image: Image.Image, y: int, scale: Scale | None, swatches: Sequence[tuple[str, Sequence[int]]]) -> None:
     x = _MARGIN
     if scale:
-        write_text(image, 76, y, number(scale.low, 3), align=1)
+        write_text(image, 76, y, scale.end_texts[0], align=1)
         image.paste(Image.fromarray(colours.table(scale.map)[None].repeat(10, 0)), (82, y + 3))
-        write_text(image, 344, y, number(scale.high, 3) + (", log scale" if scale.log else ""))
+        write_text(image, 344, y, scale.end_texts[1] + (", log scale" if scale.log else ""))
         x = 470
     for name, colour in swatches:
         if x + 7 * len(name) + 16 < image.width:
@@ -306,7 +306,7 @@ def passages(figure: Passages) -> bytes:
 
 
 def table(figure: Table) -> bytes:
-    columns = [column for column in figure.filled_columns if column.kind != "sparkline"]
+    columns = [column for column in figure.filled_columns if not column.is_a_picture]
     lines = [[column.label or column.key for column in columns]]
     lines += [[_shortened(cell_text(row, column), 80) for column in columns] for row in figure.cells[:_MOST_TABLE_ROWS]]
     widths = [7 * max(map(len, texts)) + 14 for texts in zip(*lines, strict=True)]

@@ -2,19 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
+from tensorlib.analysis.several import members
 from tensorlib.core.data import Array
-from tensorlib.core.selection import Threshold
+from tensorlib.core.selection import Threshold, Thresholds
 from tensorlib.core.text import listing, number
 from tensorlib.health import proofs
 from tensorlib.health.course import Course
-from tensorlib.health.evidence import Evidence
+from tensorlib.health.evidence import Evidence, Outline
 from tensorlib.health.finding import Finding
 from tensorlib.health.readings import LacksData
 from tensorlib.health.rule import RuleKind, rule
+from tensorlib.sources.discovery.settings import Setting
 
 ODD_SPREADS = Threshold("odd_spreads", 6)
 
@@ -30,19 +31,23 @@ _LEAST_RUNS, _STRETCHES = 4, 20
     thresholds=(ODD_SPREADS,),
 )
 def odd_run(evidence: Evidence) -> Iterator[Finding]:
-    trained = {name: part.loss for name, part in evidence.parts.items() if part.loss and len(part.loss.values) >= 5}
+    return departing(evidence.parts, evidence.limits)
+
+
+def departing(parts: Mapping[str, Outline], limits: Thresholds) -> Iterator[Finding]:
+    trained = {name: part.loss for name, part in parts.items() if part.loss and len(part.loss.values) >= 5}
     if len(trained) < _LEAST_RUNS:
         raise LacksData(f"a folder of {_LEAST_RUNS} runs or more, each with a loss")
-    held_out = {name: one for name in trained if (one := evidence.parts[name].evaluation_loss) and len(one.values) >= 3}
-    settings = {name: _settings_of(evidence.parts[name]) for name in trained}
+    held_out = {name: one for name in trained if (one := parts[name].evaluation_loss) and len(one.values) >= 3}
+    settings = {name: parts[name].settings for name in trained}
     named = set()
     for label, courses in (("loss", trained), ("evaluation loss", held_out)):
-        for name, step, own, usual in _departures(courses, evidence.limits[ODD_SPREADS]):
+        for name, step, own, usual in _departures(courses, limits[ODD_SPREADS]):
             if name not in named:
                 named.add(name)
                 differing = _differing(name, settings)
                 yield Finding(
-                    "",
+                    "odd-run",
                     "warning" if own > usual else "note",
                     courses[name].name,
                     step,
@@ -96,24 +101,15 @@ def _departures(courses: Mapping[str, Course], limit: float) -> Iterator[tuple[s
             yield name, int(course.steps[after][is_apart.argmax()]), float(means[at, worst]), float(usual[worst])
 
 
-def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in config.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": str(value)}
-    return flat
-
-
-def _settings_of(part: Evidence) -> dict[str, str]:
-    config, audits = part.run.settings.get("config"), part.training.audits
-    groups = [optimizer["groups"][0] for optimizer in audits[0].optimizers] if audits else []
-    return _flat({"optimizer": groups[0]} if groups else {}) | _flat(config if isinstance(config, Mapping) else {})
-
-
-def _differing(name: str, settings: Mapping[str, Mapping[str, str]]) -> list[str]:
-    """Only where most of the others agree, so that seeds and paths are left out."""
-    found = []
-    for key, value in settings[name].items():
-        ((usual, count),) = Counter(own.get(key) for other, own in settings.items() if other != name).most_common(1)
-        if usual != value and count > (len(settings) - 1) / 2:
-            found.append(f"{key} ({value}, where the others have {usual})")
-    return found
+def _differing(name: str, settings: Mapping[str, Mapping[str, Setting]]) -> list[str]:
+    """Those that fewer than half of the other runs share with it. The rarest come first."""
+    own, found = settings[name], []
+    for key in members.differing(list(settings.values())):
+        counts = Counter(theirs.get(key) for other, theirs in settings.items() if other != name)
+        if key not in own or members.is_a_seed(key) or 2 * counts[own[key]] >= counts.total():
+            continue
+        values = [value for value, _ in counts.most_common() if value not in (None, own[key])]
+        most = "the others" if len(values) == 1 and not counts[own[key]] else "others"
+        theirs = listing(values, 3) if values else "none"
+        found.append((counts[own[key]], len(values), f"{key} ({own[key]}, where {most} have {theirs})"))
+    return [text for _, _, text in sorted(found, key=lambda one: one[:2])]

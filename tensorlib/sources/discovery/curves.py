@@ -48,7 +48,7 @@ def _add_one(contents: Contents, tree: Tree, paths: list[str], candidates: int, 
         chosen = max(logs, key=lambda path: max(map(max, logs[path].values.values()), default=-1), default="")
         earlier = [path for path in [*logs, *paths[candidates:]] if path != chosen]
         left_out += [tree.counted_apart(path, "is an earlier copy of the history") for path in earlier]
-        return logs.get(chosen, Logged({}, {})), left_out
+        return logs.get(chosen, Logged({})), left_out
 
     contents.logs.append(Log("", lambda: parsed()[0], prefix))
     contents.frames.append(Frame(lambda: parsed()[1]))

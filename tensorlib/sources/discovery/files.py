@@ -9,6 +9,7 @@ from tensorlib.core.errors import CutShortError, DamagedError, NoTensorsError, S
 from tensorlib.sources.discovery import shards, sorting
 from tensorlib.sources.discovery.steps import without_extension
 from tensorlib.sources.formats import events, foreign, headerless, known
+from tensorlib.sources.formats.event_scalars import Stretch
 from tensorlib.sources.io import archives, compression, delimited, limits
 from tensorlib.sources.io.blobs import blaming
 from tensorlib.sources.io.trees import File, HeldTree, Tree
@@ -26,7 +27,7 @@ def listed(file: File, depth: int = 0) -> list[Entry | Skipped]:
     for entry in filter(None, map(entry_in, items)):
         entry.file = file.name
     is_log = any(
-        isinstance(item, events.Restart | events.Stretch) or (isinstance(item, Entry) and item.step is not None)
+        isinstance(item, events.Restart | Stretch) or (isinstance(item, Entry) and item.step is not None)
         for item in items
     )
     return events.continued([items]) if is_log else items

@@ -19,6 +19,8 @@ from tensorlib.sources.io import limits
 from tensorlib.sources.io.blobs import blaming
 from tensorlib.sources.io.trees import File, Tree
 
+UNNAMED_FOLDER = "dropped"  # What files are taken to lie in if they came without a folder.
+
 
 def contents_of(tree: Tree, depth: int = 0) -> Contents:
     if tree.only:
@@ -128,7 +130,7 @@ class _Loose:
 
     def __init__(self, tree: Tree, found: Contents, depth: int) -> None:
         self._tree, self._found, self._depth = tree, found, depth
-        self._folder_name = posixpath.basename(tree.location) or "tensor"
+        self._folder_name = posixpath.basename(tree.location) or UNNAMED_FOLDER
         self._probed: dict[str, list[Entry | Skipped]] = {}
 
     def add(self, loose: sorting.Sorted) -> None:
@@ -234,6 +236,10 @@ class _Loose:
             by_folder.setdefault(posixpath.dirname(path), []).append(path)
         items: list[Entry | Skipped] = []
         for folder, own in by_folder.items():
-            logged = events.continued(files.as_written(File(self._tree, path), self._depth) for path in own)
+            written = (files.as_written(File(self._tree, path), self._depth) for path in own)
+            logged = events.continued(written, 0) if self._tree.is_for_curves else events.continued(written)
+            for item in logged:
+                if isinstance(item, events.Hyperparameters):
+                    self._found.settings = {**self._found.settings, "hparams": item.settings}
             items += _named(logged, f"{folder}/" if len(by_folder) > 1 and folder else "", own[0])
         return items

@@ -18,13 +18,17 @@ _PART = re.compile(
 
 def runs_in(tree: Tree) -> list[str]:
     """The relative paths of the separate runs that a folder holds; none where it is one run itself."""
-    roots = folders.folder_roots(tree.paths)
-    if tree.only or "" in roots:
+    return [] if tree.only else _runs_of(tree.paths)
+
+
+def _runs_of(paths: list[str]) -> list[str]:
+    roots = folders.folder_roots(paths)
+    if "" in roots:
         return []
     folder_runs = tuple(roots)
-    loose = [path for path in tree.paths if not path.startswith(folder_runs) and _counts(path)]
+    loose = [path for path in paths if not path.startswith(folder_runs) and _counts(path)]
     if roots:
-        return sorted({root.rstrip("/") for root in roots} | _runs_among(loose), key=natural_key)
+        return sorted({root.rstrip("/") for root in roots} | _innermost(_runs_among(loose), loose), key=natural_key)
     above = ""
     while len(runs := _runs_among(loose)) < 2:
         # All may lie in one folder, as the versions in lightning_logs do.
@@ -32,7 +36,21 @@ def runs_in(tree: Tree) -> list[str]:
         if len(tops) != 1 or not all("/" in path for path in loose) or _is_a_step(top := tops.pop()):
             return []
         above, loose = f"{above}{top}/", [path.partition("/")[2] for path in loose]
-    return sorted((above + run for run in runs), key=natural_key)
+    return sorted((above + run for run in _innermost(runs, loose)), key=natural_key)
+
+
+def _innermost(runs: set[str], paths: list[str]) -> set[str]:
+    """A folder that holds runs and nothing else, as lr_0.1 may hold its seeds, gives way to them."""
+    inside: dict[str, list[str]] = {}
+    for top, _, below in (path.partition("/") for path in paths):
+        inside.setdefault(top, []).append(below)
+    found = set()
+    for run in runs:
+        inner = _runs_of(inside[run])
+        starts = tuple(f"{one}/" for one in inner)
+        is_only_runs = all(path.startswith(starts) for path in inside[run])
+        found |= {f"{run}/{one}" for one in inner} if is_only_runs else {run}
+    return found
 
 
 def _counts(path: str) -> bool:

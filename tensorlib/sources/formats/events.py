@@ -4,22 +4,22 @@ import io
 import math
 import posixpath
 import struct
-from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tensorlib.core.columns import Scalars
+from tensorlib.core.columns import MOST_LANDMARKS, Scalars
 from tensorlib.core.data import Array, Data, Origin, Saved, numpy_dtype
 from tensorlib.core.entry import Entry, Omission, Skipped
 from tensorlib.core.errors import DamagedError, NoNumbersError, SourceError
 from tensorlib.core.meaning import Role
 from tensorlib.sources.formats import tensorflow
+from tensorlib.sources.formats.event_scalars import LONGEST, Gathered, Stretch
 from tensorlib.sources.formats.record import Format, Recogniser
 from tensorlib.sources.io.arrays import Held, Raw, Rebuilt, item_size
 from tensorlib.sources.io.blobs import Blob, Window, blaming
-from tensorlib.sources.io.protobuf import Message, Span, varint
+from tensorlib.sources.io.protobuf import Message, Span
 from tensorlib.sources.io.trees import File
 
 FRAMING = 16
@@ -95,64 +95,13 @@ class Restart(Skipped):
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch(Skipped):
-    """The scalars that a file has between two restarts, by tag, in the order that they were logged in."""
-
-    scalars: Mapping[str, Scalars] = field(default_factory=dict, compare=False)
-
-
-class _Gathered:
-    """Most records differ from an earlier one only in their time, their step and four bytes of value."""
-
-    def __init__(self, file: File) -> None:
-        self._file = file
-        self._points: dict[str, tuple[array[int], bytearray]] = {}
-        self._heads: set[bytes] = set()
-        self._tags: dict[int, dict[int, dict[bytes, str]]] = {}  # By length, the value's place, and all other bytes.
-
-    def add(self, tag: str, step: int, value: bytes) -> None:
-        steps, values = self._points.get(tag) or self._points.setdefault(tag, (array("q"), bytearray()))
-        steps.append(step)
-        values += value
-
-    def learn(self, window: Window, start: int, event: Message, value: Span, tag: str) -> None:
-        offset, length = event.span(5)
-        body, place = window.read(offset, length), value.offset - offset
-        self._heads.add(window.read(start, 12))
-        self._tags.setdefault(length, {}).setdefault(place, {})[body[:place] + body[place + 4 :]] = tag
-
-    def take_known(self, block: bytes) -> int:
-        """Gives how many bytes of records that is."""
-        done, heads, by_length, add = 0, self._heads, self._tags, self.add
-        while block[done : done + 12] in heads:
-            end = done + 12 + block[done] + (block[done + 1] << 8)
-            if end + 4 > len(block) or block[done + 12] != 0x09 or block[done + 21] != 0x10:
-                break
-            step, at = varint(block, done + 22)
-            length, start = varint(block, at + 1)
-            if block[at] != 0x2A or start + length != end or step >> 63:
-                break
-            for place, tags in by_length.get(length, {}).items():
-                if (tag := tags.get(block[start : start + place] + block[start + place + 4 : end])) is not None:
-                    add(tag, step, block[start + place : start + place + 4])
-                    break
-            else:
-                break
-            done = end + 4
-        return done
-
-    def stretch(self) -> list[Stretch]:
-        points, self._points, blob = self._points, {}, self._file.blob
-        scalars = {
-            tag: Scalars(np.frombuffer(steps, np.int64), np.frombuffer(values, "<f4"), blob)
-            for tag, (steps, values) in points.items()
-        }
-        return [Stretch(self._file.name, "", scalars=scalars)] if scalars else []
+class Hyperparameters(Skipped):
+    settings: Mapping[str, object] = field(default_factory=dict, compare=False)
 
 
 def read(file: File) -> Iterator[Entry | Skipped]:
     """Everything in the order it was logged, with the scalars last. `continued` makes a run of that."""
-    gathered = _Gathered(file)
+    gathered = Gathered(file)
     try:
         yield from _records(file, gathered)
     except SourceError:
@@ -161,7 +110,7 @@ def read(file: File) -> Iterator[Entry | Skipped]:
     yield from gathered.stretch()
 
 
-def _records(file: File, gathered: _Gathered) -> Iterator[Entry | Skipped]:
+def _records(file: File, gathered: Gathered) -> Iterator[Entry | Skipped]:
     blob = file.blob
     plugins: dict[str, str] = {}  # Only a tag's first record names its plugin.
     with blob.window() as window:
@@ -181,8 +130,8 @@ def _records(file: File, gathered: _Gathered) -> Iterator[Entry | Skipped]:
                 item = _logged(file, value, step, plugins)
                 if isinstance(item, Entry) and (span := _span_of_a_scalar(value, item)):
                     gathered.add(item.name, step, window.read(*span))
-                    if len(values) == 1 and offset - start < _LEAST_AHEAD:
-                        gathered.learn(window, start, event, span, item.name)
+                    if len(values) == 1 and offset - start < LONGEST:
+                        gathered.learn(window.read(start, offset - start), span.offset - start, item.name)
                 else:
                     yield item
 
@@ -202,14 +151,22 @@ def _logged(file: File, value: Message, step: int, plugins: dict[str, str]) -> E
             tag = value.text(1)
             plugin = plugins.setdefault(tag, value.message(9).message(1).text(1))
             content = _content(file.blob, value, plugin)
+            settings = _hyperparameters(value) if plugin == "hparams" else {}
     except SourceError as error:
         return file.without(tag, error)
     if content is None:
-        return file.tree.counted_apart(f"{file.path}/{tag}", "is text, sound or settings")
+        apart = file.tree.counted_apart(f"{file.path}/{tag}", "is text, sound or settings")
+        return Hyperparameters(apart.path, apart.reason, kind=apart.kind, settings=settings) if settings else apart
     return Entry(tag, content, step=step)
 
 
-def continued(files: Iterable[list[Entry | Skipped]]) -> list[Entry | Skipped]:
+def _hyperparameters(value: Message) -> dict[str, object]:
+    """Those that a session started with. Each is a number, a text or a truth value."""
+    pairs = ((one.text(1), one.message(2)) for one in value.message(9).message(1).message(2).message(3).messages(1))
+    return {name: own.real(2) if 2 in own else bool(own.number(4)) if 4 in own else own.text(3) for name, own in pairs}
+
+
+def continued(files: Iterable[list[Entry | Skipped]], landmarks: int = MOST_LANDMARKS) -> list[Entry | Skipped]:
     """What counts of event files that continue each other. Where a later file logs a step again, it replaces that."""
     by_step: dict[int | None, dict[str, list[Entry]]] = {}
     skipped: dict[Skipped, None] = {}
@@ -235,7 +192,9 @@ def continued(files: Iterable[list[Entry | Skipped]]) -> list[Entry | Skipped]:
                     logged.clear()
                 logged.append(item)
                 own.add((item.step, item.name))
-    of_scalars = [item for tag, parts in stretches.items() for item in _of_column(tag, parts, len(stretches))]
+    of_scalars = [
+        item for tag, parts in stretches.items() for item in _of_column(tag, parts, landmarks // len(stretches))
+    ]
     others = [entry for tags in by_step.values() for logged in tags.values() for entry in _kept(logged)]
     return [*of_scalars, *others, *skipped]
 
@@ -244,7 +203,7 @@ def _only(scalars: Scalars, kept: Array) -> Scalars:
     return Scalars(scalars.steps[kept], scalars.values[kept], scalars.origin)
 
 
-def _of_column(tag: str, parts: list[Scalars], among: int) -> Iterator[Entry | Skipped]:
+def _of_column(tag: str, parts: list[Scalars], landmarks: int) -> Iterator[Entry | Skipped]:
     for at, part in enumerate(parts[:-1]):
         later = [one.steps for one in parts[at + 1 :] if one.origin is not part.origin]
         if later and (again := np.isin(part.steps, np.concatenate(later))).any():
@@ -255,7 +214,7 @@ def _of_column(tag: str, parts: list[Scalars], among: int) -> Iterator[Entry | S
     steps, values = steps[order], values[order]
     ends = np.flatnonzero(np.append(steps[1:] != steps[:-1], True)[: len(steps)])
     column = Scalars(steps[ends], values[ends], parts[-1].origin)
-    places = column.landmarks(among)
+    places = column.landmarks(landmarks)
     rest = column if len(places) < len(ends) else None
     yield from (Entry(tag, column.at(place), step=int(column.steps[place]), column=rest) for place in places)
     starts = np.append(0, ends[:-1] + 1)[: len(ends)]

@@ -51,7 +51,7 @@ def read(file: File) -> Iterator[Entry | Skipped]:
 def _data(file: File, offset: int, shape: Shape, code: int) -> tuple[Data, str]:
     if code in _PLAIN:
         return Raw(file.blob, offset, shape, _PLAIN[code]), ""
-    gguf = require("gguf", "gguf", f"Dequantising {file.name}")
+    gguf = require("gguf", f"Dequantising {file.name}")
     if code not in gguf.GGML_QUANT_SIZES:
         raise SourceError(f"{file.name} holds a tensor of the unknown type {code}. Upgrade the gguf package.")
     kind = gguf.GGMLQuantizationType(code)

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tensorlib.core.errors import CutShortError, SourceError
-from tensorlib.core.log import Logged
-from tensorlib.semantics.names import speaks_of_evaluation, words_of
+from tensorlib.core.log import Curve, Logged
+from tensorlib.semantics.names import speaks_of_evaluation, usual_name, words_of
 from tensorlib.sources.io import delimited
 from tensorlib.sources.io.delimited import Sheet
 
@@ -18,12 +18,6 @@ TRAINER_STATE = "trainer_state.json"
 _STEP_COLUMNS = ("step", "global step", "steps", "iteration", "iter", "epoch")  # The finest first.
 _TIMING = re.compile(r"runtime|per_second|total_flos|preparation_time|^(step|epoch)$")
 _MEASURE = re.compile(r"\b(loss|acc|accuracy|lr|reward)\b")
-_USUAL_NAMES = {
-    ("train", "loss"): re.compile(r"(train(ing)? )?(total )?loss( train(ing)?)?( step| epoch)?"),
-    ("eval", "loss"): re.compile(r"(eval|val|valid|validation) loss( epoch)?|loss (eval|val|valid|validation)"),
-    ("train", "gradient_norm"): re.compile(r"(train )?grad(ient)? norm( total)?( step)?"),
-    ("train", "learning_rate"): re.compile(r"(train )?learning rate|lr( .*)?"),
-}
 
 
 def is_a_history(path: str, sample: str) -> bool:
@@ -88,9 +82,8 @@ def _logged(points: Iterable[Point]) -> Logged:
         if math.isfinite(value) and not math.isfinite(curve.get(step, 0)):
             continue  # Where a step has several values, one that isn't finite must not be lost.
         curve[step] = value
-    aliases = {}
-    for (mode, usual), pattern in _USUAL_NAMES.items():
-        fitting = [name for own_mode, name in values if own_mode == mode and pattern.fullmatch(words_of(name))]
-        if fitting and usual not in fitting:
-            aliases[mode, usual] = max(fitting, key=lambda name: len(values[mode, name]))
-    return Logged(values, {}, aliases)
+    aliases: dict[tuple[str, str], str] = {}
+    for mode, name in sorted(values, key=lambda key: -len(values[key])):
+        if (usual := usual_name(name)) and (mode, usual) not in values:
+            aliases.setdefault((mode, usual), name)
+    return Logged({key: Curve.of(points) for key, points in values.items()}, aliases)

@@ -3,19 +3,16 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from tensorlib.core.data import Data, Saved
-from tensorlib.core.entry import Entry, Omission, Skipped
+from tensorlib.core.entry import Entry, Skipped
 from tensorlib.core.errors import DamagedError, SourceError
-from tensorlib.core.log import Log, Logged
 from tensorlib.core.meaning import AxisKind, Layout, Role, Subrole
 from tensorlib.core.run import MODES, Contents
 from tensorlib.core.tensor import Frame
-from tensorlib.core.text import listing
-from tensorlib.sources.formats import safetensors
+from tensorlib.sources.formats import recording_log, safetensors
 from tensorlib.sources.formats.record import FolderRecogniser, Format
 from tensorlib.sources.io.arrays import checked_shape
 from tensorlib.sources.io.blobs import blaming
@@ -28,8 +25,6 @@ _ROOT = re.compile(rf"(.*/|){re.escape(MANIFEST)}")
 STEP_FILE = re.compile(rf"({'|'.join(MODES)})/step_([0-9]+)\.([^/]+)\.safetensors")
 LOG_FILE = re.compile(r"log/([^/]+)\.jsonl")
 _OWN = re.compile("|".join([re.escape(MANIFEST), STEP_FILE.pattern, LOG_FILE.pattern]))
-_NOTE = re.compile(rb'^\{"note":.*\n', re.MULTILINE)
-_MOST_REMEMBERED = 16  # Logs.
 METADATA_KEY = "tensorloupe"
 FIXED_SAMPLES = "samples/"
 _LAYOUTS = {"out_in": Layout.OUT_IN, "in_out": Layout.IN_OUT}
@@ -75,66 +70,9 @@ def read_folder(tree: Tree, root: str, paths: list[str]) -> Contents | None:
                 Frame(partial(_entries, File(tree, path), root), int(named[2]), named[1], named[3], (path,))
             )
         elif named := LOG_FILE.fullmatch(path, len(root)):
-            _add_log(contents, File(tree, path), named[1])
+            recording_log.add(contents, File(tree, path), named[1])
     contents.notes = list(dict.fromkeys(contents.notes))
     return contents
-
-
-def _add_log(contents: Contents, file: File, worker: str) -> None:
-    """The bytes are read at once, since the file grows. Only the notes are parsed until more is needed."""
-    try:
-        content = file.tree.growing_contents(file.path)
-    except SourceError as error:
-        contents.frames.append(Frame(partial(list, [file.tree.skipped(file.path, error)])))
-        return
-    parse = cache(partial(_parsed_log, file.name, content))
-
-    def damage() -> Iterator[Skipped]:
-        if lines := parse()[1]:
-            yield Skipped(
-                file.name,
-                f"{file.name} is damaged at line {listing(lines, 3)}, which is left out. Copy it again.",
-                kind=Omission.DAMAGED,
-            )
-
-    contents.logs.append(Log(worker, lambda: parse()[0]))
-    contents.frames += [Frame(damage)] if _seems_damaged(content) else []
-    for line in _NOTE.findall(content):
-        with suppress(ValueError):
-            contents.notes.append(str(json.loads(line)["note"]))
-
-
-def _seems_damaged(content: bytes) -> bool:
-    """A quick look, which spares a sound log from being parsed when the run opens."""
-    lines = content.count(b"\n")
-    return content.count(b"}\n") != lines or (b"\n" + content[: content.rfind(b"\n") + 1]).count(b'\n{"') != lines
-
-
-_last_parsed: dict[str, tuple[bytes, Logged, list[int]]] = {}  # By name, so that a growing log is parsed once.
-
-
-def _parsed_log(name: str, content: bytes) -> tuple[Logged, list[int]]:
-    """Also gives the numbers of the damaged lines. A last line without its end is still being written."""
-    known, logged, damaged = _last_parsed.pop(name, (b"", Logged({}, {}), []))
-    if not content.startswith(known):
-        known, logged, damaged = b"", Logged({}, {}), []
-    values, facts, damaged = {key: dict(own) for key, own in logged.values.items()}, dict(logged.facts), list(damaged)
-    for number, line in enumerate(content[len(known) :].split(b"\n")[:-1], known.count(b"\n") + 1):
-        try:
-            record = json.loads(line)
-            if "note" in record:
-                continue
-            step, mode = int(record["step"]), str(record["mode"])
-            for name, value in record.get("values", {}).items():
-                values.setdefault((mode, name), {})[step] = float(value)
-            if "facts" in record:
-                facts[mode, step] = {**facts.get((mode, step), {}), **record["facts"]}
-        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
-            damaged.append(number)
-    for old in list(_last_parsed)[:-_MOST_REMEMBERED]:
-        _last_parsed.pop(old, None)
-    _last_parsed[name] = content[: content.rfind(b"\n") + 1], Logged(values, facts), damaged
-    return Logged(values, facts), damaged
 
 
 _FACTS: dict[str, Callable[[Any], Any]] = {"scale": float, "head_logits": lambda values: list(map(float, values))}

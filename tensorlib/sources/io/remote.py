@@ -103,7 +103,7 @@ class RemoteTree(Tree):
         address = url.rstrip("/")
         url = without_secrets(address)
         if url.startswith(("s3://", "s3a://")):
-            require("s3fs", "s3", f"Reading {url}")
+            require("s3fs", f"Reading {url}")
         with _explained(url):
             try:
                 filesystem, self._root = fsspec.core.url_to_fs(address, skip_instance_cache=True)

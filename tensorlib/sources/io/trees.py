@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import posixpath
 import re
@@ -56,6 +57,7 @@ class Tree(ABC):
     remote = False
     only: str | None = None
     raw: RawLayout | None = None
+    is_for_curves = False  # Then hardly any points of a long log are made into tensors.
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -134,6 +136,12 @@ class Tree(ABC):
             self.forget(path)
         return read()
 
+    def contents_now(self, path: str) -> bytes:
+        """Of a growing file that was read before. That it has grown since then remains a change to the run."""
+        aside = copy.copy(self)
+        aside._blobs = {}
+        return aside.growing_contents(path)
+
     def each(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Do something that reads files for each item; side by side where that means waiting on a network."""
         if not self.remote:
@@ -189,6 +197,11 @@ class LocalTree(Tree):
         super().__init__("" if self.only and path == Path() else displayable(path.as_posix()))
         self._root, self._permit = os.path.realpath(path), permit
 
+    @property
+    def absolute(self) -> str:
+        """Where it is, whatever the working folder has become."""
+        return displayable(posixpath.join(self._root, self.only) if self.only else self._root)
+
     def _list(self) -> list[str]:
         paths, unlisted = [], []
         for found in self._walk(self._root, "", set(), is_linked=False):
@@ -219,6 +232,8 @@ class LocalTree(Tree):
                 yield path if target or item.is_file() else self.counted_apart(path, "is no ordinary file")
             elif self.only:
                 continue
+            elif self._permit and not self._permit(target or item.path):
+                yield self.counted_apart(path, "is a folder that this app keeps private")
             elif prefix.count("/") >= limits.NESTING:
                 yield self._unread(path, f"lies over {limits.NESTING} folders deep. Open it by itself")
             elif not target:

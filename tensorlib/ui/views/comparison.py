@@ -10,12 +10,15 @@ from tensorlib.analysis.compare.comparing import Tolerance
 from tensorlib.analysis.compare.jumps import Part
 from tensorlib.analysis.compare.pairing import Rules, Side
 from tensorlib.analysis.compare.result import Pair
+from tensorlib.analysis.several.members import members_of
+from tensorlib.core.run import Run
 from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import number
 from tensorlib.figures import of_comparisons
-from tensorlib.ui import cached, controls, params, runs, show
+from tensorlib.ui import cached, controls, drops, params, runs, show
 from tensorlib.ui.markdown import code, explaining, sentence
 from tensorlib.ui.view import View, toolbar
+from tensorlib.ui.views import many_runs
 
 _ALL, _SAME = "all", "(this run)"
 _BOXES = {
@@ -43,7 +46,7 @@ def choose_sides(view: View) -> tuple[Side, Side] | None:
         help="This is B, and the sidebar's run is A. Type a path or a URL to open another.",
     )
     params.pin("b", location)  # Whoever gets the link may have other runs to default to.
-    other = view.run if location == _SAME else runs.opened(location)
+    other = view.run if location == _SAME else drops.run_at(location)
     steps, workers = other.listed_steps(view.selection.mode), other.workers()
     by_worker = other is view.run and len(workers) > 1
     by_step = other is view.run and not by_worker and len(steps) > 1
@@ -105,6 +108,9 @@ def verdict_and_figures(a: Side, b: Side, rules: Rules, tolerance: Tolerance) ->
     unread = [item.reason for item in result.skipped if item.is_a_gap][:3]
     box, icon = _BOXES[result.verdict]
     box("  \n".join([f"**{sentence(headline)}**", *map(sentence, details + unread)]), icon=f":material/{icon}:")
+    if a.run.files is not b.run.files:
+        with st.container(), explaining():
+            _curves_and_settings(a.run, b.run)
     if not result.pairs:
         st.caption("Under Pairing and tolerance, give rename rules or pair by order.")
         return
@@ -132,6 +138,16 @@ def verdict_and_figures(a: Side, b: Side, rules: Rules, tolerance: Tolerance) ->
         pair = by_name[controls.select("Pair", "pair", names, leading.name, width=340, label_visibility="collapsed")]
     with explaining():
         _one_pair(pair, *comparing.tensors_of(pair, a, b, rules))
+
+
+def _curves_and_settings(a: Run, b: Run) -> None:
+    titles = runs.titles_of([a.location, b.location])
+    named = {f"A: {titles[a.location]}": a, f"B: {titles[b.location]}": b}
+    known = st.session_state.get("compared")
+    if not known or [member.run.version for member in known] != [a.version, b.version]:
+        key = f"members {a.version} {b.version}"
+        known = st.session_state["compared"] = cached.waiting(key, lambda _: members_of(named), "Reading curves")
+    many_runs.beside(*known)
 
 
 def _facts(pair: Pair, a: Tensor, b: Tensor) -> Iterator[str]:

@@ -25,12 +25,12 @@ from tensorlib.reduce import tiles
 from tensorlib.reduce.engine import Abandoned
 from tensorlib.ui import cached, params, show
 from tensorlib.ui.markdown import sentence
-from tensorlib.ui.runs import KEPT_SECONDS, UPLOAD
-from tensorlib.ui.view import View, address_of, link, query_with
+from tensorlib.ui.runs import KEPT_SECONDS, is_upload
+from tensorlib.ui.view import View, link, query_with, show_address
 
 Link = tuple[str, dict[str, object]]
 
-_BADGES = {
+BADGES = {
     "error": ":red-badge[:material/error: error]",
     "warning": ":orange-badge[:material/warning: warning]",
     "note": ":blue-badge[:material/info: note]",
@@ -51,7 +51,7 @@ _VERDICTS = {
 }
 _MOST_CARDS = 6
 _MOMENT_SECONDS = 0.3
-_MOST_LISTED = 50
+_MOST_LISTED = 25
 
 
 def report_button(view: View) -> None:
@@ -83,7 +83,7 @@ def _shared_follower(key: str, _limits: Thresholds, _muted: tuple[str, ...]) -> 
 def _follower(view: View) -> tuple[str, Follower]:
     run, limits, muted = view.unextended_run, view.selection.thresholds, view.selection.muted
     # Dropped files never change, and another drop is another run.
-    place = run.version if view.location == UPLOAD else (view.location, params.get("dtype"), params.get("shape"))
+    place = run.version if is_upload(view.location) else (view.location, params.get("dtype"), params.get("shape"))
     key = cached.key_of(Follower, (place, run.corrections, limits, muted))
     return key, _shared_follower(key, limits, muted)
 
@@ -112,7 +112,7 @@ def cards(view: View) -> None:
     found = _latest(view)
     families = folded(found.findings)
     serious = [family for family in families if family[0].severity != "note"]
-    _verdict(verdict_of(found))
+    headline(verdict_of(found))
     _chosen_curve(view)
     firsts = list({family[0].rule: family for family in reversed(families)}.values())
     shown = serious[:_MOST_CARDS] or [family for family in families if family in firsts][:3]
@@ -131,7 +131,7 @@ def cards(view: View) -> None:
         st.caption("  \n".join(lines))
 
 
-def _verdict(verdict: Verdict) -> None:
+def headline(verdict: Verdict) -> None:
     colour, icon = _VERDICTS[verdict.level]
     details = " ".join(map(sentence, verdict.details))
     with st.container(gap=None):
@@ -176,11 +176,11 @@ def _card(view: View, cause: Finding, effects: Sequence[Finding], advise: bool) 
     (proof,) = cached.get(_links, view.run, [cause])
     with st.container(border=True, gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center", wrap=False):
-            st.markdown(f"{_BADGES[cause.severity]} {sentence(cause.message)}", width="stretch")
+            st.markdown(f"{BADGES[cause.severity]} {sentence(cause.message)}", width="stretch")
             if proof:
                 link(proof[0], "Show", ":material/arrow_forward:", **proof[1])
                 with st.popover(":material/link:", type="tertiary", help="Copy a link to this"):
-                    st.code(address_of(proof[0], query_with(proof[1])), None, wrap_lines=True)
+                    show_address(proof[0], query_with(proof[1]))
         basis = f", {cause.basis}" if cause.kind == RuleKind.CAUSE else ""
         about = f"**{cause.rule}** · {cause.kind}{basis}"
         if advise and cause.kind == RuleKind.CAUSE:
@@ -198,11 +198,10 @@ def _card(view: View, cause: Finding, effects: Sequence[Finding], advise: bool) 
 
 def _listed(view: View, findings: Sequence[Finding]) -> None:
     shown = findings[:_MOST_LISTED]
-    lines = [
-        f"{_BADGES[finding.severity]} {sentence(finding.message)}"
-        + (f" [Show](<{address_of(proof[0], query_with(proof[1]))}>)" if proof else "")
-        for finding, proof in zip(shown, cached.get(_links, view.run, shown), strict=True)
-    ]
+    for finding, proof in zip(shown, cached.get(_links, view.run, shown), strict=True):
+        with st.container(horizontal=True, vertical_alignment="center", wrap=False):
+            st.markdown(f"{BADGES[finding.severity]} {sentence(finding.message)}", width="stretch")
+            if proof:
+                link(proof[0], "Show", ":material/arrow_forward:", **proof[1])
     if len(findings) > _MOST_LISTED:
-        lines.append(f"And {len(findings) - _MOST_LISTED:,} more, which `tensorloupe check --json` lists.")
-    st.markdown("\n\n".join(lines))
+        st.markdown(f"And {len(findings) - _MOST_LISTED:,} more, which `tensorloupe check --json` lists.")

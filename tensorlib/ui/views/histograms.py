@@ -1,5 +1,6 @@
 """Histograms of one tensor, of many, and over steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -43,7 +44,10 @@ def _brushed() -> Range | None:
 
 def values(view: View, tensor: Tensor, display: Display) -> None:
     with st.container(), explaining():
-        _brushable(cached.get(of_values.histogram, tensor, display.binning, _brushed()), display)
+        if tensor.is_scalar:
+            _one_number(view, tensor, display)
+        else:
+            _brushable(cached.get(of_values.histogram, tensor, display.binning, _brushed()), display)
     tensors = [one for one in view.tensors if not one.is_scalar]
     if len(tensors) < 2:
         return
@@ -55,6 +59,13 @@ def values(view: View, tensor: Tensor, display: Display) -> None:
     show.figure(
         replace(gallery, log=display.log), "gallery", selected=tensor.name, on_pick=lambda name: params.put(tensor=name)
     )
+
+
+def _one_number(view: View, tensor: Tensor, display: Display) -> None:
+    value = tensor.data.read().item()
+    st.metric("Its one value", str(value) if isinstance(value, bool | complex) else number(value, 7))
+    if len(view.selection.history(tensor.name)) > 1:
+        over_steps(view, tensor, display)
 
 
 def of_one_channel(tensor: Tensor, axis: int, channel: int, display: Display) -> None:
@@ -82,7 +93,7 @@ def _brushable(histogram: Histogram, display: Display) -> None:
         replace(histogram, log=display.log),
         "histogram",
         selected=_brushed(),
-        on_pick=lambda span: params.put(range=" ".join(map(repr, span))),
+        on_pick=_pick_range,
         hint=f"{' '.join(hints)}  \n{of_values.quantiles_line(summary)}" if summary.counts.any() else "",
     )
 
@@ -94,21 +105,34 @@ def show_statistics(summary: Summary, width: Literal["stretch", "content"] = "st
 
 def over_steps(view: View, tensor: Tensor, display: Display) -> None:
     history = view.selection.history(tensor.name)
-    if tensor.is_scalar and history:
-        (curve,) = cached.get(of_values.curves, view.selection.over_steps(), [tensor.name])
-        show.figure(replace(curve, log=display.log), "curve", size=380)
-        return
-    if len(history) < 2:
+    if len(history) < 2 and not (tensor.is_scalar and history):
         st.info("This tensor was saved only once, so there is nothing to follow over steps.")
         return
-    sketches = cached.get(series.sketched, history, display.binning, True, cached.PROGRESS, doing="Reading every step")
-    ridges = of_values.ridges(tensor, sketches, display.binning)
+    with toolbar():
+        steps = show.zoomed_steps()
+        if values := None if tensor.is_scalar else _brushed():
+            st.button("Reset the range", on_click=lambda: params.put(range=None), icon=":material/zoom_out:")
+    if tensor.is_scalar:
+        (curve,) = cached.get(of_values.curves, view.selection.over_steps(), [tensor.name], steps)
+        show.figure(replace(curve, log=display.log), "curve", size=380, on_zoom=show.zoom_steps)
+        return
+    history = [one for one in history if not steps or steps[0] <= (one.step or 0) <= steps[1]]
+    if not history:
+        st.info("It wasn't saved between these steps.")
+        return
+    binning = replace(display.binning, chosen=values)
+    sketches = cached.get(series.sketched, history, binning, True, cached.PROGRESS, doing="Reading every step")
+    ridges = of_values.ridges(tensor, sketches, binning)
     left, right = st.columns(2, gap="medium") if ridges else (st.empty(), st.container())
     if ridges:
         with left:
-            show.figure(replace(ridges, log=display.log), "ridges")
+            show.figure(replace(ridges, log=display.log), "ridges", selected=values, on_pick=_pick_range)
     with right:
-        show.figure(of_values.bands(tensor, sketches, display.binning), "bands")
+        show.figure(of_values.bands(tensor, sketches, binning), "bands", on_zoom=show.zoom_steps)
+
+
+def _pick_range(span: Sequence[float]) -> None:
+    params.put(range=" ".join(map(repr, span)))
 
 
 def together(view: View, tensor: Tensor, display: Display) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 import streamlit as st
 
 from tensorlib.analysis import tabulation
+from tensorlib.analysis.several.scalars import has_a_curve
 from tensorlib.analysis.weights import trends
 from tensorlib.core.entry import Skipped
 from tensorlib.core.meaning import Role
@@ -20,7 +21,6 @@ from tensorlib.ui.view import View, go, link, toolbar
 
 _BATCH_VALUES, _BATCH_TENSORS = 2**27, 400
 _CURVES = 6
-_WITHOUT_CURVES = (Role.BUFFER, Role.BIAS, Role.TARGET, Role.GRADIENT, Role.OPTIMIZER, Role.BOOKKEEPING)
 
 
 def table(view: View) -> None:
@@ -65,7 +65,7 @@ def _ways_on(tensor: Tensor) -> None:
 
 
 def curves(view: View) -> None:
-    scalars = [t for t in view.tensors if t.is_scalar and t.step is not None and t.role not in _WITHOUT_CURVES]
+    scalars = [t for t in view.tensors if has_a_curve(t)]
     scalars.sort(key=lambda tensor: tensor.role is not Role.LOSS)
     saved = [tensor.name for tensor in scalars] if len(view.run.listed_steps()) > 1 else []
     logged = cached.get(tabulation.logged_names, view.selection.over_steps(), doing="Reading the log")
@@ -74,14 +74,15 @@ def curves(view: View) -> None:
         return
     with toolbar():
         st.subheader("Curves", width="stretch")
+        span = show.zoomed_steps()
         page = controls.page_of("curves_page", len(every), _CURVES, "curves")
         log = controls.toggle("Log scale", "log_curves")
     names = every[page.start : page.stop]
-    found = cached.get(of_values.curves, view.selection.over_steps(), names, doing="Reading curves")
+    found = cached.get(of_values.curves, view.selection.over_steps(), names, span, doing="Reading curves")
     columns = st.columns(max(min(len(names), 3), 2))
     for at, curve in enumerate(found):
         with columns[at % len(columns)]:
-            show.figure(replace(curve, log=log), f"curve_{at}", heading=curve.title.subject)
+            show.figure(replace(curve, log=log), f"curve_{at}", heading=curve.title.subject, on_zoom=show.zoom_steps)
 
 
 def layer_map(view: View) -> None:

@@ -1,0 +1,123 @@
+"""A run's scalars under names that runs of any framework share, and the arithmetic of their curves."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from tensorlib.core.data import Array
+from tensorlib.core.meaning import Role
+from tensorlib.core.run import Run
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import natural_key
+from tensorlib.semantics import names
+
+_WITHOUT_CURVES = (Role.BUFFER, Role.BIAS, Role.TARGET, Role.GRADIENT, Role.OPTIMIZER, Role.BOOKKEEPING)
+_FIRST = ("loss", "eval loss", "eval accuracy", "accuracy", "gradient_norm", "learning_rate")
+_TIME_FOLDER = re.compile(r"^[0-9]{9,}\.[0-9]+/")  # add_hparams makes one.
+_LOWER_IS_BETTER = re.compile(r"\b(loss|error|err|perplexity|ppl|mae|mse|rmse|wer|cer|fid|nll)\b")
+_HIGHER_IS_BETTER = re.compile(
+    r"\b(acc|accuracy|f|auc|auroc|m?iou|dice|map|precision|recall|bleu|rouge|psnr|ssim|reward|top)\b"
+)
+_MOST_SHARED_STEPS = 200_000
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    name: str  # The run's own.
+    steps: Array
+    values: Array
+
+
+def has_a_curve(tensor: Tensor) -> bool:
+    return tensor.is_scalar and tensor.step is not None and tensor.role not in _WITHOUT_CURVES
+
+
+def scalars_of(run: Run) -> dict[str, Scalar]:
+    """Where several could go by one usual name, the longest does."""
+    found: dict[str, Scalar] = {}
+    every = sorted(_each(run), key=lambda one: (names.usual_name(one[1].name) != one[1].name, -len(one[1].steps)))
+    for mode, scalar in every:
+        own, usual = _TIME_FOLDER.sub("", scalar.name), names.usual_name(scalar.name)
+        phase = "eval " if mode in ("eval", "predict") or names.speaks_of_evaluation(own) else ""
+        if usual and phase + usual not in found:
+            found[phase + usual] = scalar
+        else:
+            found.setdefault(own if names.speaks_of_evaluation(own) else phase + own, scalar)
+    return found
+
+
+def _each(run: Run) -> Iterator[tuple[str | None, Scalar]]:
+    workers = sorted((log.worker for log in run.logs if log.worker), key=natural_key)
+    for log in (log for log in run.logs if log.worker in ("", *workers[:1])):
+        for mode, name in log.names():
+            curve = log.curve(mode, name)
+            yield mode, Scalar(name, curve.steps, curve.numbers)
+    if workers:  # A recording's log has all that its saves have.
+        return
+    for name, entry in run.columns.items():
+        if entry.column:
+            yield None, Scalar(name, entry.column.steps, entry.column.values)
+    for name in dict.fromkeys(tensor.name for tensor in run.tensors() if has_a_curve(tensor)):
+        if name not in run.columns and name not in ("epoch", "train/epoch", "hp_metric"):
+            yield from ((mode, Scalar(name, *run.curve(name, mode))) for mode in run.modes_of_curve(name))
+
+
+def in_order(keys: set[str]) -> list[str]:
+    return [key for key in _FIRST if key in keys] + sorted(keys - set(_FIRST), key=natural_key)
+
+
+def best_of(key: str, values: Array) -> float | None:
+    """None where the name doesn't say which way is better."""
+    words, finite = names.words_of(key), values[np.isfinite(values)]
+    is_lower, is_higher = _LOWER_IS_BETTER.search(words), _HIGHER_IS_BETTER.search(words)
+    if not finite.size or not (is_lower or is_higher) or "scale" in words:
+        return None
+    return float(finite.min() if is_lower else finite.max())
+
+
+def smoothed(values: Array, weight: float) -> Array:
+    """TensorBoard's debiased moving average. A value that isn't finite stays as it is, and spoils no other."""
+    import pandas
+
+    result, is_finite = values.astype(np.float64), np.isfinite(values)
+    result[is_finite] = pandas.Series(result[is_finite]).ewm(alpha=1 - weight).mean().to_numpy()
+    return result
+
+
+def mean_and_range(curves: Sequence[tuple[Array, Array]]) -> tuple[Array, Array, Array, Array]:
+    """Steps, and the mean, least and greatest of the curves that reach each. Between its steps a curve is straight."""
+    steps = curves[0][0]
+    if not all(np.array_equal(steps, own) for own, _ in curves):
+        steps = np.unique(
+            np.concatenate([own[extremes(own, y, _MOST_SHARED_STEPS // len(curves))] for own, y in curves])
+        )
+    total, count = np.zeros(len(steps)), np.zeros(len(steps))
+    low, high = np.full(len(steps), np.inf), np.full(len(steps), -np.inf)
+    with np.errstate(all="ignore"):
+        for own, values in curves:
+            part = slice(steps.searchsorted(own[0]), steps.searchsorted(own[-1], "right"))
+            there = values if np.array_equal(steps, own) else np.interp(steps[part], own, values)
+            total[part], count[part] = total[part] + there, count[part] + 1
+            low[part], high[part] = np.minimum(low[part], there), np.maximum(high[part], there)
+    return steps, total / count, low, high
+
+
+def extremes(steps: Array, values: Array, most: int, log_steps: bool = False) -> Array:
+    """About so many places: in each stretch its least and greatest value, and the first that isn't finite."""
+    count = len(values)
+    if count <= most:
+        return np.arange(count)
+    spaced = np.geomspace(max(steps[0], 1), max(steps[-1], 1), most // 2) if log_steps else None
+    edges = np.linspace(0, count, most // 2 + 1).astype(int) if spaced is None else steps.searchsorted(spaced)
+    stretches = list(pairwise(np.unique([0, *edges, count]).tolist()))
+    is_finite = np.isfinite(values)
+    is_whole = bool(is_finite.all())
+    lows, highs = (values, values) if is_whole else (np.where(is_finite, values, end) for end in (np.inf, -np.inf))
+    kept = [0, count - 1]
+    for start, stop in stretches:
+        kept += [start + lows[start:stop].argmin(), start + highs[start:stop].argmax()]
+        kept += [] if is_whole else [start + is_finite[start:stop].argmin()]
+    return np.unique(kept)

@@ -1,0 +1,110 @@
+"""The settings that a run was trained with, from wherever its framework keeps them."""
+
+import json
+import posixpath
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from tensorlib.core.errors import SourceError
+from tensorlib.core.run import Run
+from tensorlib.core.text import displayable, natural_key
+from tensorlib.sources.formats import pytorch
+from tensorlib.sources.io import archives
+from tensorlib.sources.io.blobs import blaming
+from tensorlib.sources.io.pickles import Stub
+from tensorlib.sources.io.trees import File, Tree
+
+Setting = str | int | float | bool
+
+# Where two say the same thing, the later counts.
+_STEMS = ("config", "adapter_config", "params", "args", "opt", "hparams")
+_NAMES = [*(f"{stem}.{suffix}" for stem in _STEMS for suffix in ("json", "yaml", "yml")), "training_args.bin"]
+_MOST_BYTES, _MOST_SETTINGS, _DEEPEST, _LONGEST = 2**18, 2000, 6, 200
+
+
+def settings_of(run: Run) -> tuple[dict[str, Setting], list[str]]:
+    """By flat names, such as optimizer.lr. Also gives a sentence for each file of settings that can't be read."""
+    found: list[Any] = []
+    failures = []
+    if isinstance(tree := run.files, Tree) and "format" not in run.settings:
+        for path in _paths(run, tree):
+            try:
+                with blaming(tree.name_of(path)):
+                    found.append(_parsed(File(tree, path)))
+            except SourceError as error:
+                failures.append(str(error))
+            tree.forget(path)
+    found += [{"optimizer": run.settings.get("optimizer")}, run.settings.get("hparams"), run.settings.get("config")]
+    pairs = (pair for one in found if isinstance(one, Mapping | Stub) for pair in islice(_flat(one), _MOST_SETTINGS))
+    return {displayable(key): value for key, value in pairs if value != ""}, failures
+
+
+def _paths(run: Run, tree: Tree) -> list[str]:
+    """Of each name, the outermost file, and among checkpoints the latest."""
+    named = [path for path in tree.beside() if posixpath.basename(path) in _NAMES]
+    named.sort(key=lambda path: (-path.count("/"), natural_key(path)))
+    chosen = {posixpath.basename(path): path for path in named}
+    paths = [chosen[name] for name in _NAMES if name in chosen]
+    root = "" if tree.only else f"{run.location}/".removeprefix(tree.name_of(""))
+    with suppress(SourceError):
+        tree.blob(hydras := f"{root}.hydra/config.yaml".lstrip("/"))
+        paths.append(hydras)
+    return paths
+
+
+def _parsed(file: File) -> Any:
+    if file.path.endswith(".bin"):
+        return pytorch.described(file, archives.members(file.blob), "data")[0].state
+    content = file.tree.contents(file.path, _MOST_BYTES)
+    return json.loads(content) if file.path.endswith(".json") else _from_yaml(content)
+
+
+def _from_yaml(content: bytes) -> Any:
+    """Lightning tags values with their Python classes. They are read as the plain values that they hold."""
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        pass
+
+    def plain(loader: Any, tag: str, node: Any) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return loader.construct_mapping(node)
+        return loader.construct_sequence(node) if isinstance(node, yaml.SequenceNode) else node.value or tag
+
+    Loader.add_multi_constructor("tag:yaml.org,2002:python/", plain)
+    Loader.add_multi_constructor("!", plain)
+    try:
+        return yaml.load(content, Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).split())) from error
+
+
+def _flat(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Setting]]:
+    if isinstance(value, Stub) and value.name == "dict":
+        value = {key: item for key, item in value.pairs if isinstance(key, str)}
+    if isinstance(value, Mapping) and len(keys) < _DEEPEST:
+        for key, item in value.items():
+            if str(key).startswith("_"):
+                yield "", ""  # It counts towards the limit all the same.
+            else:
+                yield from _flat(item, (*keys, str(key)))
+    else:
+        yield ".".join(keys), _setting(value)
+
+
+def _setting(value: Any, depth: int = 0) -> Setting:
+    if isinstance(value, Stub):  # A member of an enumeration is built from its value.
+        is_member = isinstance(value.args, tuple) and len(value.args) == 1
+        value = value.items if value.name == "list" else value.args[0] if is_member else None
+    if isinstance(value, list | tuple) and depth < 2:
+        return f"[{', '.join(str(_setting(item, depth + 1)) for item in value[:20])}]"[:_LONGEST]
+    if isinstance(value, str):
+        with suppress(ValueError):  # A command line, and YAML too, gives 1e-3 as text.
+            if value.lstrip("-.")[:1].isdigit() and "_" not in value and len(value) < 25:
+                return int(value) if value.lstrip("-").isdigit() else float(value)
+        return displayable(value[:_LONGEST])
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value if isinstance(value, int | float) and abs(value) < 2**63 else ""

@@ -1,0 +1,194 @@
+"""A recording's log. It may be long and growing, so each line is parsed once, and its facts only if they are wanted."""
+
+import json
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from tensorlib.core.entry import Omission, Skipped
+from tensorlib.core.errors import SourceError
+from tensorlib.core.log import Curve, Facts, Log, Logged
+from tensorlib.core.run import Contents
+from tensorlib.core.tensor import Frame
+from tensorlib.core.text import listing
+from tensorlib.sources.io.trees import File
+
+Parsed = TypeVar("Parsed")
+Curves = dict[tuple[str, str], Curve]
+
+_LONG_LOG, _LONG_LINE = 2**21, 400  # Bytes.
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
+
+
+class _Remembered(Generic[Parsed]):
+    """What was made of each log so far, for logs of so many bytes in all."""
+
+    def __init__(self, parse: Callable[[bytes, Parsed | None], Parsed], most_bytes: int) -> None:
+        self._parse, self._most_bytes = parse, most_bytes
+        self._known: dict[str, tuple[int, int, Parsed]] = {}
+        self._lock = threading.Lock()
+
+    def known(self, name: str, size: int, checksum: int) -> Parsed | None:
+        found = self._known.get(name)
+        return found[2] if found and found[:2] == (size, checksum) else None
+
+    def of(self, name: str, content: bytes) -> Parsed:
+        size, checksum, parsed = self._known.get(name, (0, 0, None))
+        if size > len(content) or zlib.crc32(memoryview(content)[:size]) != checksum:
+            size, checksum, parsed = 0, 0, None
+        if parsed is None or size < len(content):
+            parsed, checksum = self._parse(content[size:], parsed), zlib.crc32(content[size:], checksum)
+        with self._lock:
+            self._known.pop(name, None)
+            while self._known and sum(one[0] for one in self._known.values()) + len(content) > self._most_bytes:
+                del self._known[next(iter(self._known))]
+            self._known[name] = len(content), checksum, parsed
+        return parsed
+
+
+def add(contents: Contents, file: File, worker: str) -> None:
+    """The bytes are read at once, since the file grows. A last line without its end is still being written."""
+    try:
+        content = file.tree.growing_contents(file.path)
+    except SourceError as error:
+        contents.frames.append(Frame(partial(list, [file.tree.skipped(file.path, error)])))
+        return
+    content = content[: content.rfind(b"\n") + 1]
+    size, (starts, ends) = len(content), _lines_of(content)
+    raw = np.frombuffer(content, np.uint8)
+    is_sound = (raw[starts] == ord("{")) & (raw[ends - 2] == ord("}"))
+    if not is_sound.all() and (damaged := _damaged_lines(content)):
+        reason = f"{file.name} is damaged at line {listing(damaged, 3)}, which is left out. Copy it again."
+        contents.frames.append(Frame(lambda: [Skipped(file.name, reason, kind=Omission.DAMAGED)]))
+    for start in starts[raw[np.minimum(starts + 2, size - 1)] == ord("n")].tolist():
+        with suppress(*_DAMAGE):
+            contents.notes.append(str(_line_at(content, start)["note"]))
+    with suppress(*_DAMAGE, IndexError):
+        audit = _line_at(content, content.index(b'"audit":', 0, _LONG_LOG * 8))["facts"]["audit"]
+        first = audit["optimizers"][0]
+        contents.settings.setdefault("optimizer", {"class": first["class"], **first["groups"][0]})
+    contents.logs.append(_long(file, worker, content) if size > _LONG_LOG else _short(file.name, worker, content))
+
+
+def _short(name: str, worker: str, content: bytes) -> Log:
+    return Log(worker, cache(lambda: Logged(_curves.of(name, content))), facts=cache(lambda: _facts.of(name, content)))
+
+
+def _long(file: File, worker: str, content: bytes) -> Log:
+    """Neither its bytes nor its facts stay with the run, so that fifty such runs can be open at once."""
+    logged, size, checksum = Logged(_curves.of(file.name, content)), len(content), zlib.crc32(content)
+
+    def facts() -> Facts:
+        known = _facts.known(file.name, size, checksum)
+        return _facts.of(file.name, file.tree.contents_now(file.path)[:size]) if known is None else known
+
+    return Log(worker, lambda: logged, facts=facts)
+
+
+def _lines_of(content: bytes) -> tuple[np.ndarray, np.ndarray]:
+    ends = np.flatnonzero(np.frombuffer(content, np.uint8) == ord("\n")) + 1
+    return np.append(0, ends)[:-1], ends
+
+
+def _line_at(content: bytes, place: int) -> Any:
+    return json.loads(content[content.rfind(b"\n", 0, place) + 1 : content.index(b"\n", place)])
+
+
+def _records(content: bytes) -> Iterator[tuple[str, int, dict[str, float], Mapping[str, Any]] | None]:
+    """Each line's mode, step, values and facts. None stands for a damaged line."""
+    for line in content.split(b"\n")[:-1]:
+        try:
+            record = json.loads(line)
+            if "note" in record:
+                yield "", 0, {}, {}
+                continue
+            values = {name: float(value) for name, value in record.get("values", {}).items()}
+            yield str(record["mode"]), int(np.int64(record["step"])), values, {**record.get("facts", {})}
+        except _DAMAGE:
+            yield None
+
+
+def _damaged_lines(content: bytes) -> list[int]:
+    return [number for number, record in enumerate(_records(content), 1) if record is None]
+
+
+def _with_facts(content: bytes, earlier: Facts | None) -> Facts:
+    facts = dict(earlier or {})
+    for mode, step, _, own in filter(None, _records(content)):
+        if own:
+            facts[mode, step] = {**facts.get((mode, step), {}), **own}
+    return facts
+
+
+def _with_curves(content: bytes, earlier: Curves | None) -> Curves:
+    curves = dict(earlier or {})
+    found = _in_bulk(content) if len(content) > _LONG_LOG else None
+    for key, later in (_line_by_line(content) if found is None else found).items():
+        curves[key] = curves[key].followed_by(later) if key in curves else later
+    return curves
+
+
+def _line_by_line(content: bytes) -> Curves:
+    points: dict[tuple[str, str], dict[int, float]] = {}
+    for mode, step, values, _ in filter(None, _records(content)):
+        for name, value in values.items():
+            points.setdefault((mode, name), {})[step] = value
+    return {key: Curve.of(own) for key, own in points.items()}
+
+
+def _in_bulk(content: bytes) -> Curves | None:
+    """None where the lines are too irregular for Arrow, which is ten times as fast."""
+    import pyarrow
+    import pyarrow.json
+
+    def parsed(text: bytes) -> Any:
+        return pyarrow.json.read_json(pyarrow.BufferReader(text))
+
+    regular = _without_long_facts(content)
+    try:
+        try:
+            table = parsed(regular)
+        except pyarrow.ArrowInvalid:  # A column may hold numbers, and then the texts that stand for others.
+            table = parsed(
+                regular.replace(b':"nan"', b":NaN").replace(b':"inf"', b":Inf").replace(b':"-inf"', b":-Inf")
+            )
+        table = table.select(["step", "mode", "values"])
+        return dict(_columns(table.filter(table["values"].is_valid()).combine_chunks()))
+    except (pyarrow.ArrowException, *_DAMAGE):
+        return None
+
+
+def _without_long_facts(content: bytes) -> bytes:
+    """Those of an audit have lists of mixed types."""
+    (starts, ends), view = _lines_of(content), memoryview(content)
+    parts: list[bytes | memoryview] = []
+    done, is_long = 0, ends - starts > _LONG_LINE
+    for start, end in zip(starts[is_long].tolist(), ends[is_long].tolist(), strict=True):
+        cut = content.find(b',"facts":', start, end)
+        if cut > 0 and content.find(b'"values":', start, cut) > 0:
+            parts += [view[done:cut], b"}\n"]
+            done = end
+        elif content.find(b'"values":', start, end) < 0:
+            parts.append(view[done:start])
+            done = end
+    return b"".join([*parts, view[done:]])
+
+
+def _columns(table: Any) -> Iterator[tuple[tuple[str, str], Curve]]:
+    steps, modes, values = (table[name].chunk(0) for name in ("step", "mode", "values"))
+    steps, modes = steps.cast("int64").to_numpy(), modes.dictionary_encode()
+    for at, mode in enumerate(modes.dictionary.to_pylist()):
+        for field, column in zip(values.type, values.flatten(), strict=True):
+            kept = (modes.indices.to_numpy() == at) & column.is_valid().to_numpy(zero_copy_only=False)
+            if kept.any():
+                numbers = column.cast("float64", safe=False).to_numpy(zero_copy_only=False)
+                yield (str(mode), field.name), Curve(steps[kept], numbers[kept])
+
+
+_curves = _Remembered(_with_curves, 2**31)
+_facts = _Remembered(_with_facts, 2**26)

@@ -1,0 +1,78 @@
+"""Every use of Streamlit's private names. They may move, so they are checked and the version is bounded."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import streamlit as st
+
+from tensorlib.core.errors import TensorlibError
+
+SUPPORTED = "streamlit>=1.69,<1.70"
+
+
+def _runtime() -> Any:
+    from streamlit import runtime
+
+    return runtime.get_instance()
+
+
+def _context() -> Any:
+    from streamlit.runtime.scriptrunner import get_script_run_ctx
+
+    return get_script_run_ctx()
+
+
+def check() -> None:
+    """For the start, when the runtime exists. Without these names, uploads would fail or never be freed."""
+    try:
+        from streamlit.runtime.scriptrunner import ScriptRunContext, get_script_run_ctx  # noqa: F401
+        from streamlit.runtime.uploaded_file_manager import UploadedFileRec
+
+        fields = {field.name for field in dataclasses.fields(ScriptRunContext)} | set(dir(ScriptRunContext))
+        needs = [
+            (fields, ["session_id", "is_history_navigation"]),
+            (dir(_runtime()), ["is_active_session", "close_session"]),
+            (dir(_runtime().uploaded_file_mgr), ["file_storage", "remove_file", "remove_session_files"]),
+            (dir(UploadedFileRec), ["data"]),
+        ]
+        missing = ", ".join(name for present, names in needs for name in names if name not in present)
+    except (ImportError, AttributeError, TypeError) as error:
+        missing = str(error)
+    if missing:
+        raise TensorlibError(
+            f"Streamlit {st.__version__} has changed something that Tensorloupe needs ({missing}). "
+            f"Install one that works with: pip install '{SUPPORTED}'"
+        )
+
+
+def run(arguments: Sequence[str]) -> None:
+    """As `streamlit run` does."""
+    from streamlit.web import cli
+
+    cli.main(["run", *arguments], "tensorloupe")
+
+
+def is_history_navigation() -> bool:
+    """Whether this run of the script comes from the browser's Back or Forward."""
+    return (context := _context()) is not None and bool(context.is_history_navigation)
+
+
+def free_uploads(file_ids: Iterable[str]) -> None:
+    for file_id in file_ids if (context := _context()) else ():
+        _runtime().uploaded_file_mgr.remove_file(context.session_id, file_id)
+
+
+def uploaded() -> dict[str, int]:
+    """The bytes that each session holds."""
+    held = dict(_runtime().uploaded_file_mgr.file_storage)
+    return {session: sum(len(file.data) for file in list(files.values())) for session, files in held.items()}
+
+
+def is_connected(session: str) -> bool:
+    return bool(_runtime().is_active_session(session))
+
+
+def end(session: str) -> None:
+    _runtime().close_session(session)
+    _runtime().uploaded_file_mgr.remove_session_files(session)

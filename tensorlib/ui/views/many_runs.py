@@ -1,0 +1,230 @@
+"""The sections of the page of several runs."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
+
+from tensorlib.analysis.several import members as membership
+from tensorlib.analysis.several.members import Member
+from tensorlib.analysis.weights import depths, trends
+from tensorlib.core.meaning import Role
+from tensorlib.core.selection import Selection
+from tensorlib.core.tensor import Tensor
+from tensorlib.core.text import Pattern, listing, plural
+from tensorlib.figures import of_runs
+from tensorlib.figures.of_runs import Overlay
+from tensorlib.health.ranking import SEVERITIES
+from tensorlib.health.verdict import Verdict
+from tensorlib.hosting.sweeps import Checks, Sweep
+from tensorlib.ui import cached, controls, params, show
+from tensorlib.ui.markdown import code, explaining, sentence
+from tensorlib.ui.view import link, listed_names, toolbar
+from tensorlib.ui.views import findings, histograms
+
+Result = TypeVar("Result")
+
+_SMOOTHINGS = [0, 0.5, 0.8, 0.9, 0.95, 0.99, 0.999]
+_CURVES, _MOST_POINTS, _MOST_CARDS, _MOST_OVERLAID = 4, 7200, 3, 12
+
+
+def filtered(members: Sequence[Member], checks: Checks) -> list[Member]:
+    hint = "Words or regular expressions. A run stays if each is found in its name, its finding or a setting."
+    typed = controls.text("Filter", "among", placeholder="Such as lr=0.1", icon=":material/filter_alt:", help=hint)
+    keys, kept = membership.differing([member.settings for member in members]), list(members)
+
+    def texts(member: Member) -> list[str]:
+        own = [f"{key}={member.settings[key]}" for key in keys if key in member.settings]
+        return [member.name, checks.badge_of(member)[1], *own]
+
+    with explaining():
+        # A setting's value is matched whole, or seed=1 would keep seed 10.
+        patterns = [Pattern(f"(?:{word})$" if "=" in word else word) for word in typed.split()]
+        kept = [one for one in members if all(any(map(pattern.finds, texts(one))) for pattern in patterns)]
+    st.caption(f"{len(kept):,} of {plural(len(members), 'run')}" if typed else plural(len(members), "run"))
+    return kept
+
+
+def choose_overlay() -> Overlay:
+    smoothing = controls.slider("Smoothing", "smoothing", _SMOOTHINGS, 0)
+    hint = "Runs that differ only in their seed become one line, their mean, in a band."
+    is_grouped = controls.toggle("Group seeds", "grouped", help=hint)
+    log, log_steps = controls.toggle("Log values", "log_curves"), controls.toggle("Log steps", "log_steps")
+    return Overlay(smoothing, is_grouped, log, log_steps)
+
+
+def verdict(sweep: Sweep, checks: Checks) -> None:
+    """It is of all the runs, whatever the filter keeps."""
+    members = sweep.members or []
+    levels = [checks.badge_of(member)[0] for member in members]
+    flagged = [member for member, level in zip(members, levels, strict=True) if level in ("error", "warning")]
+    flagged.sort(key=lambda member: SEVERITIES.index(checks.badge_of(member)[0]))
+    unread = [*sweep.failures.values(), *(reason for member in members for reason in member.unread)]
+    gaps = [f"{plural(levels.count('partial'), 'run')} couldn't be checked whole."] if "partial" in levels else []
+    gaps += [f"{plural(len(sweep.failures), 'run')} didn't open."] if sweep.failures else []
+    details = (
+        *gaps,
+        *([f"They weren't compared with each other: {checks.why_not_compared}."] if checks.why_not_compared else []),
+    )
+    waiting = f"Checked {len(members) - levels.count('waiting'):,} of {plural(len(members), 'run')} so far."
+    if flagged:
+        said = f"{len(flagged):,} of {plural(len(members), 'run')} {'needs' if len(flagged) == 1 else 'need'} a look."
+        found = Verdict(checks.badge_of(flagged[0])[0], said, details if checks.is_complete else (waiting,))
+    elif "waiting" in levels or not checks.is_complete:
+        found = Verdict("partial", "Checking the runs…", (waiting,))
+    elif gaps:
+        found = Verdict("partial", "No warning, but not everything was checked.", details)
+    else:
+        found = Verdict("clear", f"Nothing wrong was found in {plural(len(members), 'run')}.", details)
+    findings.headline(found)
+    with st.container(gap="xxsmall"):
+        for member in flagged[:_MOST_CARDS]:
+            _findings_of(member, checks)
+        if flagged[_MOST_CARDS:]:
+            st.caption(f"The table has {len(flagged) - _MOST_CARDS:,} more. Tick a run to read its finding.")
+        if unread:
+            with st.expander(f"Could not be read: {len(unread):,}", icon=":material/warning:"):
+                st.text("\n".join(unread[:200]))
+
+
+def _findings_of(member: Member, checks: Checks) -> None:
+    found = checks.findings_of(member)
+    said = [one.message + (f" {one.advice}" if one.rule == "odd-run" else "") for one in found]
+    with st.container(horizontal=True, vertical_alignment="center", wrap=False):
+        badge = findings.BADGES[found[0].severity] if found else ""
+        st.markdown(f"{badge} **{code(member.name)}** {sentence(' '.join(said))}", width="stretch")
+        link("overview", "Open", ":material/arrow_forward:", **_alone(member))
+
+
+def _alone(member: Member) -> dict[str, object]:
+    return dict.fromkeys(("step", "mode", "worker", "tensor", "match")) | {"run": member.location}
+
+
+def ticked_among(members: Sequence[Member]) -> list[Member]:
+    names = controls.listed("ticked", {member.name for member in members})
+    return [member for name in names for member in members if member.name == name]
+
+
+def table(members: Sequence[Member], checks: Checks, is_grouped: bool) -> None:
+    ticked = ticked_among(members)
+
+    def tick(rows: list[int]) -> None:
+        params.put(ticked="\n".join(members[row].name for row in rows))
+
+    show.figure(
+        of_runs.table(members, {member.location: checks.badge_of(member) for member in members}, is_grouped),
+        "runs",
+        selected=[members.index(member) for member in ticked],
+        on_pick=tick,
+        size=400,
+        hint="" if ticked else "Tick runs to draw only those, or two to compare them. Click a heading to sort.",
+    )
+    if len(ticked) == 1:
+        _findings_of(ticked[0], checks)
+    elif len(ticked) == 2:
+        a, b = ticked
+        label = f"Compare {code(a.name)} with {code(b.name)}"
+        link("compare", label, ":material/compare:", **_alone(a), b=b.location)
+
+
+def _versions(members: Sequence[Member]) -> tuple[object, cached.Derived]:
+    return [(member.name, member.number, member.run.version) for member in members], cached.Derived(members)
+
+
+def curves(members: Sequence[Member], how: Overlay, each: int = _CURVES) -> None:
+    if not (every := of_runs.scalar_names(members)):
+        return
+    with toolbar():
+        st.subheader("Curves", width="stretch")
+        span = show.zoomed_steps()
+        page = controls.page_of("curves_page", len(every), each, "curves")
+    how = replace(how, span=span, most_points=min(_MOST_POINTS, 600 * len(members)))
+    columns = st.columns(min(len(page), 2), gap="medium")
+    for at, key in enumerate(every[page.start : page.stop]):
+        found = cached.get(_keyed, of_runs.curves, *_versions(members), key, how, doing="Drawing curves")
+        with columns[at % 2]:
+            show.figure(found, f"curve_{at}", heading=found.title.subject, on_zoom=show.zoom_steps)
+
+
+def _keyed(build: Callable[..., Result], versions: object, *args: object) -> Result:
+    """The versions stand for the runs in the cache's key."""
+    return build(*args)
+
+
+def _latest(member: Member, step: int | None) -> dict[str, Tensor]:
+    mode, worker = of_runs.first_place(member)
+    tensors = member.run.as_of(step, mode, worker)
+    return {one.name: one for one in tensors if not one.is_scalar and one.role is not Role.BOOKKEEPING}
+
+
+def tensors(chosen: Sequence[Member]) -> None:
+    members = [member for member in chosen if _latest(member, None)]
+    members, left_out = members[:_MOST_OVERLAID], len(members) - _MOST_OVERLAID
+    if not members:
+        return
+    shared = set.intersection(*(set(one.run.listed_steps(*of_runs.first_place(one))) for one in members))
+    subjects = cached.get(depths.subjects_in, Selection(members[0].run, None, *of_runs.first_place(members[0])))
+    st.subheader("Inside the runs")
+    with (bar := toolbar()):
+        views = ["Histogram", "Depth profile"]
+        shown = controls.segments("View", "view", views, label_visibility="collapsed") if subjects else views[0]
+        steps = ["last", *map(str, sorted(shared))]
+        at = controls.select("Step", "at", steps, width=110) if len(steps) > 2 else "last"
+    step = None if at == "last" else int(at)
+    if shown == views[0]:
+        _histograms(bar, members, step)
+    else:
+        _depth_profile(bar, members, step, subjects)
+    if left_out > 0:
+        st.caption(f"These are the first {_MOST_OVERLAID} runs. Tick others in the table to see them.")
+
+
+def _histograms(bar: DeltaGenerator, members: Sequence[Member], step: int | None) -> None:
+    held = {member: _latest(member, step) for member in members}
+    every = {name: tensor for own in reversed(held.values()) for name, tensor in own.items()}
+    counts = Counter(name for own in held.values() for name in own)
+    if not every:
+        return
+    usual = min(
+        every, key=lambda name: (-counts[name], every[name].role is not Role.WEIGHT, len(every[name].shape) < 2)
+    )
+    with bar:
+        name = controls.select(
+            "Tensor", "tensor", listed_names(every, usual), usual, titled=lambda one: every[one].label, width=340
+        )
+        display = histograms.choose_display()
+    having = [member for member in members if name in held[member]]
+    own = [held[member][name] for member in having]
+    found = cached.get(_keyed, of_runs.histograms, *_versions(having), own, display.binning, cached.PROGRESS)
+    lacking = [member.name for member in members if member not in having]
+    remarks = (*found.remarks, f"Not in {listing(lacking, 3)}.") if lacking else found.remarks
+    show.figure(replace(found, log=display.log, remarks=remarks), "histograms", size=340)
+
+
+def _depth_profile(bar: DeltaGenerator, members: Sequence[Member], step: int | None, subjects: list[str]) -> None:
+    with bar:
+        subject = controls.select("Of", "depth_of", subjects, width=150)
+        measure = controls.select(
+            "Measure", "depth_figure", trends.MEASURES[:3], width=180, disabled=subject == "update ratio"
+        )
+        arguments = *_versions(members), step, subject, measure, cached.PROGRESS
+        found = cached.get(_keyed, of_runs.depth_profiles, *arguments, doing="Reading every block")
+        kind = controls.select("Kind", "kind", list(found), width=240) if found else None
+    if kind is None:
+        st.caption("None of them can be measured at this step.")
+    else:
+        show.figure(found[kind], "profiles", size=340)
+
+
+def beside(a: Member, b: Member) -> None:
+    """For the comparison of two runs."""
+    settings = of_runs.settings_beside(a, b)
+    if settings.cells:
+        st.subheader("Settings that differ")
+        show.figure(settings, "settings", size=250)
+    elif a.settings and b.settings:
+        st.caption("No recorded setting differs.")
+    curves([a, b], Overlay(), each=2)
