@@ -11,6 +11,7 @@ from pathlib import Path
 NAMES = [
     "commands",
     "live",
+    "sweep",
     "kernels",
     "trial",
     "pictures",

@@ -38,7 +38,8 @@ def cpu_seconds(process):
 
 def one_more(browser, folder, saves):
     """The median of five, each with the five seconds of polling around it."""
-    writer = Writer(folder, 0, 1)
+    writer = Writer(folder)
+    writer.write_settings({})
     for at in range(saves):
         save(writer, 10 * at)
     with app(folder) as server:

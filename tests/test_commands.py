@@ -21,7 +21,9 @@ def test_the_public_surface():
         "capture",
         "check",
         "compare",
+        "figure",
         "open",
+        "show",
         "summarize",
         "summarize_channels",
     ]

@@ -103,7 +103,9 @@ def _of_several(
     passed_over = whole.passed_over + [
         f"{what}, in {name or 'the folder'}" for name, report in reports.items() for what in report.passed_over
     ]
-    return Report(findings, checked, unchecked, passed_over, whole.skipped, list(muted), [], whole.dequantised)
+    lack = whole.unchecked.get("odd-run")
+    remarks = [f"The runs weren't compared with each other: that {lack}."] if lack else []
+    return Report(findings, checked, unchecked, passed_over, whole.skipped, list(muted), remarks, whole.dequantised)
 
 
 def _in_its_folder(finding: Finding, names: Collection[str]) -> Finding:

@@ -36,7 +36,7 @@ _RULES = [
         (r"\b(weights?|kernel|gamma|embeddings?)( (ih|hh) l( reverse)?| g| v)?$|^w$", Role.WEIGHT),
         (r"^biases\b", Role.BIAS),
         (r"^(weights?|params|parameters)\b", Role.WEIGHT),
-        (r"^((train|val|valid|validation|eval|test|total|batch|epoch|scalar) )?loss(es)?\b|\bloss$", Role.LOSS),
+        (rf"^(({_SET}|validation|total|batch|epoch|scalar) )?loss(es)?\b|\bloss( {_SET})?$", Role.LOSS),
         (rf"\b(labels?|targets?|ground truth|y true|gt)\b|^y( {_SET})?$|^{_SET} y$", Role.TARGET),
         (
             r"\b(logits|predictions?|preds?|predicted|probs|probabilities|y (hat|prob|proba|scores?))\b|^outputs?$",

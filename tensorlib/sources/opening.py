@@ -128,13 +128,12 @@ def parts_of(run: Run) -> dict[str, Run]:
         return {}
     paths: dict[str, list[str]] = {}
     for path in tree.paths:
-        paths.setdefault(max((root for root in roots if path.startswith(f"{root}/")), key=len, default=""), []).append(
-            path
-        )
+        innermost = max((root for root in roots if path.startswith(f"{root}/")), key=len, default="")
+        paths.setdefault(innermost, []).append(path)
     parts = {}
     for root in sorted(paths, key=natural_key):
         part = copy.copy(tree)
-        part.paths, part.unlisted = paths[root], []
+        part.paths, part.unlisted, part.part = paths[root], [], posixpath.join(root, "")
         with suppress(SourceError):  # The whole run lists what can't be read.
             own = _run(tree.name_of(root), folders.contents_of(part), part)
             parts[root] = own.dequantised().corrected(run.corrections.within(f"{root}/"))

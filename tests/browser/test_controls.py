@@ -91,7 +91,7 @@ def test_the_default_run_stays_when_another_sorts_first(page, tmp_path):
     with app(tmp_path) as server:
         expect(value_of(visit(page, f"{server.url}/histograms"), "Run")).to_have_value("m")
         save_step(tmp_path / "a", 0)
-        page.wait_for_timeout(10_500)  # The list of runs is kept for ten seconds.
+        page.wait_for_timeout(10_500)  # The list of runs is kept for ten seconds, so a longer wait does no harm.
         save_step(tmp_path / "m", 7)
         expect(main_of(page)).to_contain_text("min 7 · max 7")
 

@@ -5,15 +5,8 @@ import os
 import numpy as np
 from playwright.sync_api import expect
 
-from tests.support.app import app, main_of, new_page, parameters, settle, visit
+from tests.support.app import app, drag, main_of, new_page, parameters, settle, visit
 from tests.support.files import save_all
-
-
-def drag(page, *paths, x=800):
-    session = page.context.new_cdp_session(page)
-    data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
-    for kind in "dragEnter", "dragOver", "drop":
-        session.send("Input.dispatchDragEvent", {"type": kind, "x": x, "y": 400, "data": data})
 
 
 def shown_after_dropping(page, title, *paths, x=800):

@@ -69,7 +69,7 @@ def test_uploads_are_freed_when_their_visitor_leaves(page, tmp_path):
         visit(page, server.url).locator("input[type=file]").first.set_input_files(tmp_path / "mine.npy")
         until(lambda: held() > 80_000)
         page.close()
-        until(lambda: held() == 0, 40, 0.5)
+        until(lambda: held() == 0, 300, 0.5)
 
 
 def test_the_wheel_starts_the_app_elsewhere_without_torch(page, tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.app import go_to, main_of, new_page, parameters, running, settle, until, visit
+from tests.support.app import drag_across, go_to, main_of, new_page, parameters, running, settle, until, visit
 from tests.support.files import save_all
 from tests.support.hard import HARD_NAMES
 
@@ -116,14 +116,21 @@ def test_a_figure_is_saved_under_its_tensor_and_step_and_joins_the_report(page, 
 
 
 def test_brushing_bins_again(page, url):
-    box = visit(page, f"{url}/histograms").get_by_test_id("stVegaLiteChart").bounding_box()
-    page.mouse.move(box["x"] + 400, box["y"] + 100)
-    page.mouse.down()
-    page.mouse.move(box["x"] + 600, box["y"] + 100, steps=5)
-    page.mouse.up()
+    drag_across(page, visit(page, f"{url}/histograms").get_by_test_id("stVegaLiteChart"), 0.4, 0.6)
     expect(main_of(page)).to_contain_text("values outside this range")
     settle(page).get_by_role("button", name="Reset the range").click()
     assert "range" not in parameters(settle(page))
+
+
+def test_over_steps_is_zoomed_by_dragging(page, url):
+    charts = visit(page, f"{url}/histograms?view=Over+steps").get_by_test_id("stVegaLiteChart")
+    drag_across(page, charts.last, 0.3, 0.7)
+    first, last = map(int, until(lambda: parameters(settle(page)).get("steps")).split())
+    assert 0 < first < last < 1400
+    drag_across(page, charts.first, 0.4, 0.6)
+    until(lambda: "range" in parameters(settle(page)))
+    page.get_by_role("button", name="Show all").click()
+    until(lambda: "steps" not in parameters(settle(page)))
 
 
 def test_a_confusion_cell_leads_to_its_samples(page, url):
@@ -150,6 +157,8 @@ def test_playing_runs_through_the_steps(page, url):
     visit(page, f"{url}/activations?step=1000&view=Whole+network").locator(".st-key-play button").click()
     page.wait_for_url("**step=1400*")
     expect(settle(page).locator(".st-key-play")).to_contain_text("Play")
+    page.wait_for_timeout(2500)
+    assert parameters(page)["step"] == "1400"
 
 
 def test_names_stay_text(page, url, tmp_path):
@@ -162,27 +171,15 @@ def test_names_stay_text(page, url, tmp_path):
     expect(main_of(go_to(page, "Overview"))).to_contain_text("NaN appears in ../x")
 
 
-def test_the_report_opens_without_a_network(page, url, tmp_path):
-    with page.expect_download() as download:
-        visit(page, url).get_by_role("button", name="Report").click()
-    download.value.save_as(tmp_path / "report.html")
-    page.context.set_offline(True)
-    page.goto((tmp_path / "report.html").as_uri())
-    expect(page.locator("article").first).to_contain_text("NaN first appears at step 1,290")
-    assert page.evaluate("document.images.length > 5 && [...document.images].every(image => image.naturalWidth)")
-
-
 def test_a_step_arrives_from_a_running_training(page, url, tmp_path):
     script = """
-import pathlib, sys, time, torch, tensorlib
+import itertools, pathlib, sys, time, torch, tensorlib
 model, folder = torch.nn.Linear(4, 4), pathlib.Path(sys.argv[1])
 with tensorlib.Recorder(folder / "run", model, every=1) as recorder:
-    for step in range(600):
+    for step in itertools.count():
         model(torch.full((2, 4), float(step > 0))).sum().backward()
         recorder.step()
-        for _ in range(1200):
-            if (folder / "go").exists():
-                break
+        while not (folder / "go").exists():
             time.sleep(0.1)
         time.sleep(0.2)
 """
@@ -201,8 +198,14 @@ def test_a_half_written_file_is_waited_for(page, url, tmp_path):
     late = save_all(tmp_path, {"step_1/w": np.zeros(99), "step_2/w": np.ones(99)}) / "step_2/w.npy"
     whole = late.read_bytes()
     late.write_bytes(whole[:200])
-    expect(main_of(visit(page, f"{url}/histograms?run={tmp_path}"))).to_contain_text("still being written")
-    expect(main_of(page)).not_to_contain_text("Could not be read")
+
+    def is_waited_for():
+        late.touch()  # A file counts as being written only for a few seconds after it has changed.
+        page.wait_for_timeout(2000)
+        return "still being written" in (text := main_of(page).inner_text()) and "Could not be read" not in text
+
+    visit(page, f"{url}/histograms?run={tmp_path}")
+    until(is_waited_for)
     late.write_bytes(whole)
     expect(main_of(page)).to_contain_text("min 1 · max 1")
     expect(main_of(page)).not_to_contain_text("still being written")

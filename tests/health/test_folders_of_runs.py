@@ -37,7 +37,7 @@ def test_ordinary_seeds_are_clear_and_the_odd_run_is_named(tmp_path, cli):
         "noisy/loss",
         True,
     )
-    assert finding.advice == "It differs in noise (0.6, where the others have 0.0)."
+    assert finding.advice == "It differs in noise (0.6, where the others have 0)."
     assert {one.run for one in findings} == {"noisy"}
     assert cli("check", tmp_path, "--mute", "loss-diverged,loss-stalled,bad-labels").out.startswith(
         "noisy departs from"

@@ -1,13 +1,18 @@
 import asyncio
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from starlette.responses import PlainTextResponse
 
+import tensorlib
 from tensorlib import TensorlibError
 from tensorlib.hosting import sharing
 from tensorlib.hosting.guard import Guard
 from tensorlib.hosting.policy import UPLOAD_BYTES_IN_ALL, UPLOAD_BYTES_PER_VISITOR, Policy
+from tensorlib.sources import opening
+from tensorlib.ui import internals
+from tests.support.app import ROOT
 from tests.support.files import save_all
 
 
@@ -147,3 +152,30 @@ def test_a_shared_upload_stays_in_its_folder(tmp_path):
     for name in "../b.npy", str(tmp_path / "b.npy"):
         with pytest.raises(TensorlibError, match="Rename"):
             sharing.share(rules.shared_folder, {name: content})
+
+
+def test_a_shared_link_opens_only_its_own_upload(tmp_path):
+    content = (save_all(tmp_path, {"a": np.ones(2)}) / "a.npy").read_bytes()
+    rules = policy(token="s", paths=[tmp_path], shared_uploads=str(tmp_path / "shared"))
+    mine, _ = (sharing.share(rules.shared_folder, {f"{name}.npy": content}) for name in ("mine", "theirs"))
+    assert (rules.open(mine).names(), rules.open(str(tmp_path)).names()) == (["mine"], ["a"])
+    for ask_for in rules.open, rules.runs_in:
+        with pytest.raises(TensorlibError, match="outside"):
+            ask_for(str(rules.shared_folder))
+
+
+@pytest.mark.parametrize("folder", ["", "dump"])
+@pytest.mark.parametrize("paths", [["100.npy", "200.npy"], ["base/step_1/w.npy", "tuned/step_1/w.npy"], ["w.npy"]])
+def test_a_shared_upload_has_the_names_and_steps_that_it_had(paths, folder, tmp_path):
+    content = (save_all(tmp_path, {"a": np.ones(2)}) / "a.npy").read_bytes()
+    dropped = opening.open_uploads("dropped", {path: (path, content) for path in paths}, folder=folder)
+    shared = tensorlib.open(sharing.share(tmp_path / "shared", dict.fromkeys(paths, content), folder))
+    assert (shared.names(), shared.steps()) == (dropped.names(), dropped.steps())
+
+
+def test_a_private_name_that_streamlit_has_moved_is_said_at_the_start(monkeypatch):
+    runtime = SimpleNamespace(is_active_session=None, close_session=None, uploaded_file_mgr=object())
+    monkeypatch.setattr(internals, "_runtime", lambda: runtime)
+    with pytest.raises(TensorlibError, match=r"file_storage.*pip install 'streamlit>="):
+        internals.check()
+    assert all(internals.SUPPORTED in (ROOT / name).read_text() for name in ("pyproject.toml", "requirements.txt"))

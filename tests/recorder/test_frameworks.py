@@ -1,6 +1,7 @@
 """The real transformers, PEFT and Lightning, on tiny random models."""
 
 import contextlib
+import shutil
 
 import lightning
 import peft
@@ -13,6 +14,8 @@ from torch import nn
 
 import tensorlib.integrations.lightning
 import tensorlib.integrations.transformers
+from tensorlib.analysis.several.members import differing
+from tensorlib.figures.by_kind import members_in
 from tests.support.training import batch, mlp, our_warnings, recording
 
 pytestmark = pytest.mark.slow
@@ -143,6 +146,22 @@ def test_lightning(way, tmp_path):
     steps, values = run.curve("loss", "eval")
     assert (steps.tolist(), values[-1]) == ([3, 7], pytest.approx(float(trainer.callback_metrics["val_loss"])))
     assert (run.tensor("target", mode="train").shape, run.tensor("output", mode="train").shape) == ((4,), (4, 3))
+
+
+def test_a_trainer_s_folder_lightning_s_and_a_trial_are_runs_of_one_sweep(smdebug_trial, tmp_path):
+    trainers = [fine_tune(tmp_path / name, weight_decay=decay) for name, decay in (("plain", 0.0), ("decayed", 0.1))]
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*batch()), 4)
+    logger = lightning.pytorch.loggers.CSVLogger(tmp_path, "lit")
+    trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", logger=logger, enable_progress_bar=False)
+    trainer.fit(Classifier(0.05), loader, loader)
+    shutil.copytree(smdebug_trial, tmp_path / "trial")
+
+    decayed, lit, plain, trial = members_in(tensorlib.open(tmp_path))
+    assert differing([plain.settings, decayed.settings]) == ["weight_decay"]
+    assert (decayed.settings["weight_decay"], lit.settings["rate"]) == (0.1, 0.05)
+    assert_allclose(plain.scalars["loss"].values, history(trainers[0], "loss"))
+    assert lit.scalars["eval loss"].values[-1] == pytest.approx(float(trainer.callback_metrics["val_loss"]))
+    assert "loss" in trial.scalars
 
 
 @pytest.mark.parametrize("kernel", ["sdpa", "eager"])

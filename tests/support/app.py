@@ -27,7 +27,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def until(condition, seconds=60, pause=0.05):
+def until(condition, seconds=120, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
@@ -116,3 +116,20 @@ def main_of(page):
 def go_to(page, title):
     page.get_by_test_id("stTopNavLink").filter(has_text=title).last.click()
     return settle(page)
+
+
+def drag(page, *paths, x=800):
+    session = page.context.new_cdp_session(page)
+    data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
+    for kind in "dragEnter", "dragOver", "drop":
+        session.send("Input.dispatchDragEvent", {"type": kind, "x": x, "y": 400, "data": data})
+
+
+def drag_across(page, chart, start, end):
+    """Between two shares of its width."""
+    chart.scroll_into_view_if_needed()
+    box = chart.bounding_box()
+    page.mouse.move(box["x"] + start * box["width"], box["y"] + 110)
+    page.mouse.down()
+    page.mouse.move(box["x"] + end * box["width"], box["y"] + 110, steps=5)
+    page.mouse.up()

@@ -119,5 +119,5 @@ def extremes(steps: Array, values: Array, most: int, log_steps: bool = False) ->
     kept = [0, count - 1]
     for start, stop in stretches:
         kept += [start + lows[start:stop].argmin(), start + highs[start:stop].argmax()]
-        kept += [] if is_whole else [start + is_finite[start:stop].argmin()]
+        kept += [] if is_whole or is_finite[start:stop].all() else [start + is_finite[start:stop].argmin()]
     return np.unique(kept)

@@ -215,7 +215,7 @@ class _Loose:
         several |= len({self._places[path].stem for path, items in listed.items() if _has_many(items)}) > 1
         has_company = sum(not sorting.is_clutter(path) for path in paths) > 1
         for path in self._apart_from_external_data(listed):
-            stem, items = self._places[path].stem, listed[path]
+            stem, items = self._places[path].stem.removeprefix(self._tree.part), listed[path]
             is_incidental = all(item.is_incidental for item in items if isinstance(item, Entry))
             own_prefix = several or (has_company if npy.is_lone_array(path) else is_incidental)
             yield from _named(items, f"{stem}/" if stem and own_prefix else "", stem or self._folder_name)
@@ -241,5 +241,6 @@ class _Loose:
             for item in logged:
                 if isinstance(item, events.Hyperparameters):
                     self._found.settings = {**self._found.settings, "hparams": item.settings}
-            items += _named(logged, f"{folder}/" if len(by_folder) > 1 and folder else "", own[0])
+            prefix = posixpath.join(folder, "").removeprefix(self._tree.part) if len(by_folder) > 1 else ""
+            items += _named(logged, prefix, own[0])
         return items

@@ -57,6 +57,7 @@ class Tree(ABC):
     remote = False
     only: str | None = None
     raw: RawLayout | None = None
+    part = ""  # The folder of one run among several, with its slash, where the paths are only that run's.
     is_for_curves = False  # Then hardly any points of a long log are made into tensors.
 
     def __init__(self, location: str) -> None:
