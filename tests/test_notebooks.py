@@ -18,10 +18,10 @@ from tests.support.app import ROOT, answers
 
 NAME = "<img src=x onerror=alert(1)>$x$"
 FIGURES = {
-    "histogram": "tokens.weight",
-    "over-steps": "tokens.weight",
-    "channels": "tokens.weight",
-    "grid": "tokens.weight",
+    "histogram": "model.embed_tokens.weight",
+    "over-steps": "model.embed_tokens.weight",
+    "channels": "model.embed_tokens.weight",
+    "grid": "model.embed_tokens.weight",
     "curves": "loss",
     "layers": None,
     "depth": None,

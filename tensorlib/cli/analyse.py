@@ -144,10 +144,7 @@ def check(options: Namespace) -> int:
         for note in run.notes:
             say(f"About this run: {note}")
         if apart := run.without_tensors:
-            say(
-                f"Not opened, or without tensors: {plural(len(apart), 'file')}, such as notes and plots; --json "
-                f"lists them."
-            )
+            say(f"Without tensors, such as notes and settings: {plural(len(apart), 'item')}; --json lists them.")
     failing = SEVERITIES[: SEVERITIES.index(options.fail_on) + 1]
     return int(any(finding.severity in failing for finding in report.findings))
 

@@ -29,6 +29,7 @@ HOLE = "#808080"
 BLUE, ALERT, GREY = "#2f86c1", "#d55e00", "#8a8f98"
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442")
+_MORE_SERIES = ("#8855d0", "#8c6d46", "#a6bd2f", "#7f8792", "#e0304f", "#2fd0b5")
 
 
 def rgb(colour: str) -> tuple[int, ...]:
@@ -117,8 +118,8 @@ def class_colour(label: int, own: tuple[str, ...] = ()) -> tuple[int, ...]:
 
 
 def series_colours(count: int) -> list[str]:
-    further = (f"rgb{class_colour(at)}" for at in range(len(SERIES) + 1, count + 2))
-    return [BLUE, *SERIES[1:-1], *further][:count]
+    further = (f"rgb{class_colour(at)}" for at in range(len(SERIES) + 1, count))
+    return [BLUE, *SERIES[1:-1], *_MORE_SERIES, *further][:count]
 
 
 def parse_palette(text: str) -> tuple[str, ...]:

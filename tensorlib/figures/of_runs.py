@@ -20,6 +20,7 @@ from tensorlib.reduce.series import Binning
 from tensorlib.semantics import stacks
 
 _MOST_SETTINGS, _MOST_SCALARS = 12, 3
+OF_ONE_CURVE = ("The runs call it", "Not in")  # How the remarks begin that hold for no other curve.
 _BADGE_COLOURS = {"error": "red", "warning": "orange", "clear": "green"}
 
 
@@ -198,7 +199,7 @@ def depth_profiles(
             own = of_depths.lines_of(of_depths.kinds_by_depth(profile, subject, measure))
             for line in own.lines:
                 by_kind.setdefault(line.name, []).append((member, own, line))
-    kinds = sorted(by_kind, key=lambda kind: kind != stacks.WHOLE_BLOCK)
+    kinds = sorted(by_kind, key=lambda kind: (kind != stacks.WHOLE_BLOCK, "norm" in kind))
     return {kind: _profiles_together(kind, by_kind[kind], members) for kind in kinds}
 
 

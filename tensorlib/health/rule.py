@@ -16,10 +16,7 @@ from tensorlib.health.proofs import Prove
 # The rules whose faults follow when gradients don't arrive, and when values grow out of bounds.
 NO_GRADIENT = ("all-zero", "vanishing-gradient")
 STARVED = (*NO_GRADIENT, "update-ratio", "loss-stalled", "precision")
-BLOWN_UP = (
-    *("loss-diverged", "exploding-gradient", "dead-units", "saturated", "outliers", "low-rank"),
-    *("duplicate-channels", "dead-channels", "overfit", *STARVED),
-)
+BLOWN_UP = ("loss-diverged", "exploding-gradient", "dead-units", "saturated", "dead-channels", "overfit", *STARVED)
 # A mistake that upsets the whole training also mimics the causes that are only inferred from its course.
 UPSET = (*BLOWN_UP, "frozen", "non-finite", "learning-rate", "attention-collapse", "router-collapse", "bad-batch")
 

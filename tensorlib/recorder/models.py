@@ -162,6 +162,15 @@ class Models:
                 self.all = [m for m in self.all if not {id(one) for one in m.parameters()} <= own] + [Model(top)]
         self.refresh(anyway=True)
 
+    def tokenizer(self) -> object:
+        """The script's one Hugging Face tokenizer, if its tokens fit an embedding."""
+        library = sys.modules.get("transformers.tokenization_utils_base")
+        found = live(library.PreTrainedTokenizerBase) if library else []
+        modules = [module for model in self.all if model.root is not None for module in model.root.modules()]
+        rows = [module.num_embeddings for module in modules if isinstance(module, nn.Embedding)]
+        is_certain = len({(one.name_or_path, len(one)) for one in found}) == 1
+        return found[0] if is_certain and any(len(found[0]) <= count < 1.1 * len(found[0]) for count in rows) else None
+
     def settle_names(self) -> None:
         """A lone model's tensors have their own names. With several, each is named as in the script or by its class."""
         globals_by_id = _names_in_the_script()

@@ -90,6 +90,7 @@ class Session:
         self._auditor = Auditor(self.models, self.writer, options.every)
         self._optimizers = Optimizers(self.models, self.writer, self._post)
         self.finds_evaluation_loss = automatic
+        self._seeks_tokenizer = automatic and options.tokenizer is None and options.vocabulary is None
         self.is_closed = self._model_returns_loss = False
         self._phase, self._ending = Phase(), cast(Phase | None, None)
         self._step: Step | None = None
@@ -196,6 +197,9 @@ class Session:
             self._add_loss(phase, losses, weights)
             if self.automatic and not self.models.parameters():
                 self.models.adopt_all_of(loss_graph.leaves_of(losses))
+            if self._seeks_tokenizer:
+                self._seeks_tokenizer = False
+                Options(tokenizer=self.models.tokenizer()).write_settings(self.writer)
             is_broken = (
                 phase.loss is not None and not devices.is_deferred(phase.loss.device) and not math.isfinite(phase.loss)
             )

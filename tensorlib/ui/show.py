@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from html import escape
 from typing import Any, cast
 from urllib.parse import quote
 
@@ -33,7 +34,7 @@ from tensorlib.ui.view import current_view
 
 MOST_ROWS = 2000
 MOST_IN_REPORT = 20
-_MOST_IN_LEGEND = 12
+_MOST_IN_LEGEND = 24
 _SWATCH = (
     '<svg xmlns="http://www.w3.org/2000/svg" width="24" height="24"><circle cx="12" cy="12" r="7" fill="{}"/></svg>'
 )
@@ -50,23 +51,24 @@ def figure(
     hint: str = "",
     small: bool = False,
     on_zoom: OnPick = None,
-) -> None:
+) -> Sequence[str]:
     """`on_pick` is given what the user picks, and `selected` is the same kind of thing.
 
     That is a range in a histogram, a name or a channel in a gallery, a name among named values, [row, column] in a
     heat map, a channel in a grid, and a position in cards, a scatter or a table.
     Of a table whose `selected` is a list, several rows can be picked. `on_zoom` is given a span of steps.
-    `size` is a height, or the side of a tile or a picture. A small figure leaves its remarks to the caller.
+    `size` is a height, or the side of a tile or a picture. A small figure gives its remarks back, unshown.
     """
     with st.container(key=f"{'small' if small else 'figure'}_{key}", gap="xxsmall"):
         remarks = draw(shown, key, on_pick, selected, size, heading, on_zoom)
         if small:
             save_menu(key, shown.title, lambda: shown)
-            return
+            return remarks
         with st.container(horizontal=True, wrap=False, horizontal_alignment="right"):
             if said := " ".join(filter(None, [*map(sentence, remarks), hint])):
                 st.caption(said, width="stretch")
             save_menu(key, shown.title, lambda: shown)
+    return ()
 
 
 def draw(
@@ -101,6 +103,14 @@ def draw(
             _table(key, shown, selected, on_pick, size or 560)
             return remarks_of(*shown.remarks, _rows_remark(shown))
     return shown.remarks
+
+
+def legend(figures: Sequence[Lines]) -> None:
+    """For lines that have colours of their own. Where there are many, the table of runs has them."""
+    named = {line.name: line.colour for one in figures for line in one.lines}
+    entries = [f'<span><i style="background: {colour}"></i>{escape(name)}</span>' for name, colour in named.items()]
+    if len(entries) <= _MOST_IN_LEGEND:
+        st.html(f'<div class="legend">{"".join(entries)}</div>')
 
 
 def zoom_steps(span: Sequence[float]) -> None:
@@ -181,8 +191,8 @@ def _chart(
     from tensorlib.figures.render import charts
 
     spec = charts.spec_of(shown, height, can_zoom=on_zoom is not None)
-    if isinstance(shown, Lines) and len({line.colour for line in shown.lines}) > _MOST_IN_LEGEND:
-        for layer in spec["layer"]:  # The table of runs has their colours.
+    if isinstance(shown, Lines) and any(line.colour for line in shown.lines):
+        for layer in spec["layer"]:  # Charts of several runs share one legend.
             layer["encoding"].get("color", {})["legend"] = None
     if on_zoom:
         on_pick, selected = on_zoom, params.get("steps")

@@ -92,8 +92,9 @@ def test_trainer_with_lora(way, checkpointing, tmp_path):
     assert run.tensor(f"activations/{block}", mode="train").shape == (4, 7, 16)
     assert run.tensor(f"attention/{block}.self_attn", mode="train").shape == (4, 4, 7, 7)
     assert run.tensor("input/labels", mode="train").role == "target"
+    assert run.settings["vocabulary"]["size"] == 20
     if callbacks:
-        assert (run.settings["vocabulary"]["size"], run.settings["config"]["max_steps"]) == (20, 6)
+        assert run.settings["config"]["max_steps"] == 6
     assert alarms(folder) == alarms(tmp_path / "out") == []
     unwatched = fine_tune(tmp_path / "again", **settings)
     assert all(map(torch.equal, trainer.model.parameters(), unwatched.model.parameters()))

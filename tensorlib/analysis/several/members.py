@@ -59,7 +59,12 @@ def differing(settings: Sequence[Mapping[str, Setting]]) -> list[str]:
         others = having[0].keys() - {key}
         return any(2 * len(own.keys() & others) > len(others) for own in settings if key not in own)
 
-    return sorted(filter(differs, keys), key=is_a_seed)
+    def is_a_repeat(key: str) -> bool:
+        """As optimizer.lr is of lr."""
+        short = key.rpartition(".")[2]
+        return short != key and all(own[key] == own.get(short) for own in settings if key in own)
+
+    return sorted((key for key in keys if differs(key) and not is_a_repeat(key)), key=is_a_seed)
 
 
 def groups_of(members: Sequence[Member]) -> dict[str, list[Member]]:

@@ -245,9 +245,10 @@ def _overlaid(layers: _Layers, figure: Histogram) -> int:
         scale = alt.Scale(type="symlog", constant=least)
         y = _numeric(alt.Y, "share", "share of values", {"values": powers}, stack=None, scale=scale)
     colour = _series_colour([part.label for part in figure.parts], figure.colours)
+    fill = 0.2 if len(figure.parts) < 4 else 0  # More would blend into grey.
     layers.add(
         layers.of(rows)
-        .mark_area(interpolate="step-after", fillOpacity=min(0.6 / len(figure.parts), 0.2), line={"strokeWidth": 1.5})
+        .mark_area(interpolate="step-after", fillOpacity=fill, line={"strokeWidth": 1.5})
         .encode(x=_value_axis("value", figure), y=y, color=colour, tooltip=_tips("series", "count"))
     )
     _mark_type_limits(layers, figure)
@@ -389,7 +390,7 @@ def _lines(layers: _Layers, figure: Lines) -> int:
         ring = layers.of(rings).mark_point(size=170, color=ALERT, strokeWidth=2, opacity=1)
         layers.charts.insert(0, ring.encode(x=x, y=y))
     _mark_places(layers, figure)
-    return 280 if own_colours else max(240, 26 * len(plain) + 30)
+    return 250 if own_colours else max(240, 26 * len(plain) + 30)
 
 
 def _scattered(layers: _Layers, figure: Lines) -> int:

@@ -95,10 +95,17 @@ def _departures(courses: Mapping[str, Course], limit: float) -> Iterator[tuple[s
         if is_lasting or gaps.max() > 3 * limit:
             worst = int(np.abs(gaps).argmax())
             begins = int(np.argmax(np.abs(gaps) > min(limit, abs(gaps[worst]) / 2)))
-            course = courses[name]
-            after = course.steps >= starts[begins]
-            is_apart = np.abs(course.values[after] - usual[begins]) >= abs(means[at, begins] - usual[begins])
-            yield name, int(course.steps[after][is_apart.argmax()]), float(means[at, worst]), float(usual[worst])
+            step = _first_step_apart(name, courses, starts[begins], starts[begins] + edges[1] - edges[0])
+            yield name, step, float(means[at, worst]), float(usual[worst])
+
+
+def _first_step_apart(name: str, courses: Mapping[str, Course], start: float, stop: float) -> int:
+    """In a stretch, the first at which the run is as far from the others as it is there on average."""
+    own = courses[name]
+    part = slice(*own.steps.searchsorted([start, stop]))
+    theirs = [np.interp(own.steps[part], one.steps, one.values) for other, one in courses.items() if other != name]
+    gaps = own.values[part] - np.median(theirs, 0)
+    return int(own.steps[part][np.argmax(gaps * np.sign(gaps.mean()) >= abs(gaps.mean()))])
 
 
 def _differing(name: str, settings: Mapping[str, Mapping[str, Setting]]) -> list[str]:

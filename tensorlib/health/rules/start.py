@@ -28,7 +28,7 @@ _GAIN_HIGH, _GAIN_LOW = 3.5, 0.04
     "the weights don't start as they should",
     priority=22,
     proof=proofs.by("histogram"),
-    explains=(*UPSET, "depth-growth", "weight-decay", "clipping"),
+    explains=(*UPSET, "depth-growth", "weight-decay", "clipping", "outliers", "low-rank", "duplicate-channels"),
     accounts_for=("no-update",),
 )
 def initialisation(evidence: Evidence) -> Iterator[Finding]:

@@ -53,9 +53,10 @@ def _sides(weight: Tensor) -> tuple[int, int]:
     return channels, weight.data.size // channels
 
 
-def _worst(scored: list[tuple[float, Finding]]) -> Iterator[Finding]:
+def _worst(scored: list[tuple[float, Finding]], evidence: Evidence) -> Iterator[Finding]:
     notes = [note for _, note in sorted(scored, key=lambda pair: -pair[0])]
-    if rest := [note.name for note in notes[MOST_NOTES:]]:
+    labels = {weight.name: weight.label for weight in _latest(evidence)}
+    if rest := [labels[note.name] for note in notes[MOST_NOTES:]]:
         last = notes[MOST_NOTES - 1]
         notes[MOST_NOTES - 1] = replace(last, message=f"{last.message} Less so: {listing(rest, 2)}.")
     return iter(notes[:MOST_NOTES])
@@ -95,7 +96,7 @@ def outliers(evidence: Evidence) -> Iterator[Finding]:
                     ),
                 )
             )
-    return _worst(scored)
+    return _worst(scored, evidence)
 
 
 @rule(
@@ -131,7 +132,7 @@ def low_rank(evidence: Evidence) -> Iterator[Finding | PassedOver]:
             scored.append(
                 (-share, found("note", weight, message, evidence={"effective_rank": spectrum.effective_rank}))
             )
-    return itertools.chain(_worst(scored), passed_over)
+    return itertools.chain(_worst(scored, evidence), passed_over)
 
 
 @rule(
@@ -168,4 +169,4 @@ def duplicate_channels(evidence: Evidence) -> Iterator[Finding | PassedOver]:
                     found("note", weight, message, channels, evidence={"copies": len(copies), "least_cosine": least}),
                 )
             )
-    return itertools.chain(_worst(scored), passed_over)
+    return itertools.chain(_worst(scored, evidence), passed_over)

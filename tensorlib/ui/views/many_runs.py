@@ -28,7 +28,7 @@ from tensorlib.ui.views import findings, histograms
 Result = TypeVar("Result")
 
 _SMOOTHINGS = [0, 0.5, 0.8, 0.9, 0.95, 0.99, 0.999]
-_CURVES, _MOST_POINTS, _MOST_CARDS, _MOST_OVERLAID = 4, 7200, 3, 12
+_CURVES, _MOST_POINTS, _MOST_CARDS, _MOST_OVERLAID = 6, 7200, 3, 12
 
 
 def filtered(members: Sequence[Member], checks: Checks) -> list[Member]:
@@ -80,7 +80,7 @@ def verdict(sweep: Sweep, checks: Checks) -> None:
     else:
         found = Verdict("clear", f"Nothing wrong was found in {plural(len(members), 'run')}.", details)
     findings.headline(found)
-    with st.container(gap="xxsmall"):
+    with st.container(gap="xsmall"):
         for member in flagged[:_MOST_CARDS]:
             _findings_of(member, checks)
         if flagged[_MOST_CARDS:]:
@@ -142,11 +142,22 @@ def curves(members: Sequence[Member], how: Overlay, each: int = _CURVES) -> None
         span = show.zoomed_steps()
         page = controls.page_of("curves_page", len(every), each, "curves")
     how = replace(how, span=span, most_points=min(_MOST_POINTS, 600 * len(members)))
-    columns = st.columns(min(len(page), 2), gap="medium")
-    for at, key in enumerate(every[page.start : page.stop]):
-        found = cached.get(_keyed, of_runs.curves, *_versions(members), key, how, doing="Drawing curves")
+    figures = [
+        cached.get(_keyed, of_runs.curves, *_versions(members), key, how, doing="Drawing curves")
+        for key in every[page.start : page.stop]
+    ]
+    show.legend(figures)
+    remarks: dict[str, None] = {}
+    for at, found in enumerate(figures):
+        if at % 2 == 0:
+            columns = st.columns(min(len(figures), 2), gap="medium")
         with columns[at % 2]:
-            show.figure(found, f"curve_{at}", heading=found.title.subject, on_zoom=show.zoom_steps)
+            said = show.figure(found, f"curve_{at}", heading=found.title.subject, on_zoom=show.zoom_steps, small=True)
+            if own := [remark for remark in said if remark.startswith(of_runs.OF_ONE_CURVE)]:
+                st.caption(sentence(" ".join(own)))
+        remarks |= dict.fromkeys(remark for remark in said if remark not in own)
+    if remarks:
+        st.caption(sentence(" ".join(remarks)))
 
 
 def _keyed(build: Callable[..., Result], versions: object, *args: object) -> Result:
@@ -216,6 +227,7 @@ def _depth_profile(bar: DeltaGenerator, members: Sequence[Member], step: int | N
     if kind is None:
         st.caption("None of them can be measured at this step.")
     else:
+        show.legend([found[kind]])
         show.figure(found[kind], "profiles", size=340)
 
 
