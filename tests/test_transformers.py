@@ -103,6 +103,13 @@ def test_an_odd_expert_stands_for_its_cell():
     ]
 
 
+def test_a_gelu_s_negative_channel_still_fires():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.GELU())
+    model[0].bias.data[:] = torch.tensor([-2, -50, 0])
+    found = [of_layers.health_of(Selection(tensorlib.capture(model, torch.randn(size, 4) / 9))) for size in (99, 9)]
+    assert [layers[0].silent for layers in found] == [[1], None]
+
+
 def test_channels_that_never_fire():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.LayerNorm(6), torch.nn.ReLU(), torch.nn.Linear(6, 2))

@@ -195,7 +195,7 @@ def compare(options: Namespace) -> int:
     if rows:
         say("The furthest off:" if around is None else "Around the suspect:")
         columns = ["name", "step", "error", "max_abs", "cosine", "sqnr_db", "note"]
-        print_table([asdict(pair) for pair in rows[:_MOST_ROWS]], columns)
+        print_table([asdict(pair) | {"name": pair.label} for pair in rows[:_MOST_ROWS]], columns)
     if more := sum(not pair.close for pair in result.pairs) - len(rows[:_MOST_ROWS]):
         say(f"and {more:,} more; --json lists them")
     warn_of(result.skipped)

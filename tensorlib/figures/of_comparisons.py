@@ -34,7 +34,7 @@ from tensorlib.semantics.names import block_of
 _MOST_POINTS = 5000
 _MOST_CHANNELS = 24
 _COLUMNS = (
-    Column("name"),
+    Column("label", label="name"),
     Column("other_name", label="name in B"),
     Column("close", "flag", "equal"),
     Column("error", "number", help="The norm of the difference, over the norm of A."),
@@ -64,7 +64,7 @@ def along_the_network(result: Comparison, pairs: Sequence[Pair], part: str) -> N
         name_title="tensor",
         value_title="error, relative to the norm",
         style="points",
-        sections=tuple(block_of(pair.name) for pair in shown),
+        sections=tuple(block_of(pair.label) for pair in shown),
         marked=suspect,
         order_title="in the order of computation" if result.order_known else "as listed: their order is unknown",
         remarks=remarks_of(

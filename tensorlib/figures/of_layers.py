@@ -47,7 +47,8 @@ DEAD_MEANS = (
     "(their 90th percentile). Change that under Rules on Overview."
 )
 SILENT_MEANS = (
-    "Channels whose activation after this layer is never above zero, on the samples that were saved at this step."
+    "Channels that are zero after this layer's ReLU or GELU, for every sample that was saved at this step. Other "
+    "data may still make them fire."
 )
 _TENSOR_COLUMNS = (
     Column("name"),

@@ -255,7 +255,7 @@ def _of_comparison(result: Comparison) -> str:
     shown = sorted((pair for pair in pairs if pair.error != 0), key=importance)[: _MOST_LINES + 2]
     rows = [
         [
-            f"<code>{_text(pair.name)}</code> {_alert('suspect' if pair.name == result.suspect else '')}",
+            f"<code>{_text(pair.label)}</code> {_alert('suspect' if pair.name == result.suspect else '')}",
             *map(number, (pair.error, pair.max_abs, pair.sqnr_db)),
         ]
         for pair in shown

@@ -41,7 +41,7 @@ def capture(model: nn.Module, inputs: Any, *, path: str | os.PathLike[str] | Non
         try:
             last = writer.folder.last_step()
             items = _one_pass(Models(model), inputs, Keeping(None, lambda name: True, writer))
-            Options(tokenizer=tokenizer, max_bytes=None).write_settings(writer)
+            Options(tokenizer=tokenizer, classes=_classes_of(model), max_bytes=None).write_settings(writer)
             writer.save(0 if last is None else last + 1, "predict", items)
         finally:
             writer.close()
@@ -53,6 +53,14 @@ def capture(model: nn.Module, inputs: Any, *, path: str | os.PathLike[str] | Non
     if path is None:
         weakref.finalize(run.files, shutil.rmtree, folder, ignore_errors=True)
     return run
+
+
+def _classes_of(model: nn.Module) -> list[str] | None:
+    """From a Hugging Face configuration. One without classes has two placeholders."""
+    labels = getattr(getattr(model, "config", None), "id2label", None)
+    if not isinstance(labels, dict) or set(labels) != set(range(len(labels))) or labels.get(0) in (None, "LABEL_0"):
+        return None
+    return [str(labels[at]) for at in range(len(labels))]
 
 
 def _one_pass(models: Models, inputs: Any, keeping: Keeping) -> list[Item]:

@@ -23,9 +23,9 @@ def sentence(text: str) -> str:
 
     def word(found: re.Match[str]) -> str:
         opening, core, closing = found.groups()
-        return found[0] if _PLAIN.fullmatch(core) and ":" not in closing[1:] else f"{opening}{code(core)}{closing}"
+        return found[0] if _PLAIN.fullmatch(core) else f"{opening}{code(core)}{closing}"
 
-    return re.sub(r"(\(?)(\S+?)((?:(?<!\()\))?[.,;:?]?)(?=\s|$)", word, " ".join(text.split()))
+    return re.sub(r"(\(?)((?<=\()' [^' ]+'|\S+?)((?:(?<!\()\))?[.,;:?]?)(?=\s|$)", word, " ".join(text.split()))
 
 
 @contextmanager

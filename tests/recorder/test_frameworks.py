@@ -165,6 +165,15 @@ def test_a_trainer_s_folder_lightning_s_and_a_trial_are_runs_of_one_sweep(smdebu
     assert "loss" in trial.scalars
 
 
+def test_a_captured_bert_has_its_classes_and_one_row_for_each_kind():
+    sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(num_hidden_layers=4, id2label={0: "no", 1: "yes"}, **sizes)
+    run = tensorlib.capture(transformers.BertForSequenceClassification(config), torch.randint(20, (2, 5)))
+    blocks = tensorlib.figure(run, "depth", "activations").to_frame()["kind"].value_counts()
+    assert (set(blocks), run.settings["classes"]) == ({4}, ["no", "yes"])
+    assert {"attention", "attention.output", "output", "whole block"} <= set(blocks.index)
+
+
 @pytest.mark.parametrize("kernel", ["sdpa", "eager"])
 @pytest.mark.parametrize("context", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
 def test_capture_gives_the_library_s_own_states_and_attention(kernel, context):

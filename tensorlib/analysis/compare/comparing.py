@@ -136,6 +136,7 @@ def _measured(a: Tensor, b: Tensor, is_output: bool, tolerance: Tolerance) -> tu
         worker=a.frame.worker,
         error=None if math.isnan(size) else size,
         part=part.value,
+        label=a.label,
     )
     # Another layout shows in the shapes. A square weight that is turned fits as it is, and gives wrong results.
     is_turned = found.axes is not None and a.shape == b.shape and part is Part.WEIGHTS and not tolerance.ignore_layout

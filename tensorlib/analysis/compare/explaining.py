@@ -35,8 +35,8 @@ def _headline(found: Comparison, judgement: Judgement, own: dict[str, Pair]) -> 
         gap = f"{plural(lone, 'tensor')} found no partner" if lone else "Some of them could not be compared"
         return f"{gap}. The {pairs} that could be made {agreement}."
     if found.furthest:
-        return f"They differ{when}, most in {found.furthest}: {_error_text(own[found.furthest])}."
-    return f"They differ{when}: {listing([pair.name for pair in own.values() if not pair.close][::-1], 3)}."
+        return f"They differ{when}, most in {own[found.furthest].label}: {_error_text(own[found.furthest])}."
+    return f"They differ{when}: {listing([pair.label for pair in own.values() if not pair.close][::-1], 3)}."
 
 
 def _error_text(pair: Pair) -> str:
@@ -50,23 +50,17 @@ def _error_text(pair: Pair) -> str:
 
 
 def _share(error: float) -> str:
-    return (
-        f"{number(100 * error, 2)}%"
-        if 1e-4 <= error < 0.995
-        else f"{error:,.0%}"
-        if 0.995 <= error < 1e4
-        else number(error, 2)
-    )
+    if not 1e-4 <= error < 1e4:
+        return number(error, 2)
+    return f"{number(100 * error, 2)}%" if error < 0.995 else f"{error:,.0%}"
 
 
 def _jump_text(jump: Jump, pair: Pair, when: str) -> str:
     if jump.part is Part.INPUTS:
-        return f"They were given different inputs{when}: {jump.name} differs."
+        return f"They were given different inputs{when}: {pair.label} differs."
     if jump.part is Part.WEIGHTS or math.isinf(jump.size) or pair.axes:
-        return f"The suspect is {jump.name}{when}: {_error_text(pair)}."
-    return (
-        f"The suspect is {jump.name}{when}: the error jumps to {_share(jump.size)}, from at most {_share(jump.before)}."
-    )
+        return f"The suspect is {pair.label}{when}: {_error_text(pair)}."
+    return f"The suspect is {pair.label}{when}: the error jumps to {_share(jump.size)}, from at most {_share(jump.before)}."
 
 
 def _details(found: Comparison, judgement: Judgement, own: dict[str, Pair]) -> Iterator[str]:
@@ -74,19 +68,19 @@ def _details(found: Comparison, judgement: Judgement, own: dict[str, Pair]) -> I
     if not differing:
         return
     count = f"Outside the tolerance: {len(differing):,} of {plural(len(found.pairs), 'pair')}"
-    names = list(dict.fromkeys(pair.name for pair in differing))
+    names = list(dict.fromkeys(pair.label for pair in differing))
     if found.order_known:
         yield f"{count}. They first part in {names[0]}."
     else:
         yield f"{count}. The order of computation is unknown, so none can be called the first: {listing(names, 6)}."
     if found.suspect and "permuted" in own[found.suspect].note:
         yield own[found.suspect].note
-    elif permuted := [name for name, pair in own.items() if "permuted" in pair.note]:
+    elif permuted := [pair.label for pair in own.values() if "permuted" in pair.note]:
         yield f"Merely permuted, with the same rows or columns in another order: {listing(permuted[::-1], 3)}."
-    if later := [jump.name for jump in judgement.jumps[1:]]:
+    if later := [own[jump.name].label for jump in judgement.jumps[1:]]:
         yield f"The error also jumps in {listing(later, 3)}."
     if found.furthest and (judgement.jumps or judgement.is_rounding) and found.furthest != found.suspect:
-        yield f"Furthest off is {found.furthest}: {_error_text(own[found.furthest])}."
+        yield f"Furthest off is {own[found.furthest].label}: {_error_text(own[found.furthest])}."
     first = judgement.jumps[0] if judgement.jumps else None
     outputs = [pair.name for pair in differing if pair.part == Part.OUTPUTS]
     if first and outputs[:1] == [first.name] and 1e-4 < first.size < 1e-3 and first.before < 1e-5:

@@ -31,6 +31,7 @@ class Pair:
     worker: str | None = None
     error: float | None = None  # The norm of the difference, over A's. Infinite where only one side is finite.
     part: str = Part.OTHER.value
+    label: str = ""  # The name that pages show.
 
 
 @dataclass(frozen=True, slots=True, repr=False)

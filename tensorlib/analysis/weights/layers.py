@@ -16,6 +16,9 @@ from tensorlib.reduce import reductions
 from tensorlib.semantics.axes import axes_of, channel_axis, is_depthwise
 from tensorlib.semantics.network import bias_of, firing_after, network_of
 
+LEAST_TO_FIRE = 32  # Values of a channel. Among fewer, many a healthy one has no positive value.
+_NEGLIGIBLE = 1e-6
+
 
 @dataclass(frozen=True)
 class LayerHealth:
@@ -31,7 +34,7 @@ class LayerHealth:
     weight: Summary
     bias: Summary | None
     dead: list[int] | None  # None where the weight has no channels to judge.
-    silent: list[int] | None  # Those that never fire. None where no activation after it was saved.
+    silent: list[int] | None  # Those that never fire. None where too little of an activation was saved.
     channels: int
 
     @property
@@ -61,7 +64,9 @@ def _silent(weight: Tensor) -> list[int] | None:
     if fired is None or not fired.is_matrix or fired.shape[channel_axis(fired)] != weight.shape[channel_axis(weight)]:
         return None
     channels = reductions.channels(fired, channel_axis(fired))
-    return np.flatnonzero((channels.max <= 0) & (channels.non_finite == 0)).tolist()
+    # Below zero a GELU still passes something on, and in a healthy transformer most of its channels stay there.
+    is_silent = (channels.max <= 0) & (channels.min >= -_NEGLIGIBLE) & (channels.non_finite == 0)
+    return np.flatnonzero(is_silent).tolist() if channels.each >= LEAST_TO_FIRE else None
 
 
 def layer_health(

@@ -423,7 +423,7 @@ def _bars(layers: _Layers, figure: NamedValues) -> int:
     ]
     layers.add(
         layers.of(rows)
-        .mark_bar(stroke=GREY, strokeWidth=0.5)  # The outline keeps a dark bar visible on a dark page.
+        .mark_bar(stroke=GREY, strokeWidth=1.5)  # The outline keeps a dark bar visible on a dark page.
         .encode(
             y=alt.Y("name:N", sort=None, title=None),
             x=_numeric(alt.X, "value", None, scale=alt.Scale(domain=[0, 1])),

@@ -12,6 +12,7 @@ from tensorlib.core.errors import DamagedError, SourceError
 from tensorlib.core.meaning import AxisKind, Layout, Role, Subrole
 from tensorlib.core.run import MODES, Contents
 from tensorlib.core.tensor import Frame
+from tensorlib.semantics.names import unwrapped
 from tensorlib.sources.formats import recording_log, safetensors
 from tensorlib.sources.formats.record import FolderRecogniser, Format
 from tensorlib.sources.io.arrays import checked_shape
@@ -24,7 +25,7 @@ MANIFEST = "recording.json"
 _ROOT = re.compile(rf"(.*/|){re.escape(MANIFEST)}")
 STEP_FILE = re.compile(rf"({'|'.join(MODES)})/step_([0-9]+)\.([^/]+)\.safetensors")
 LOG_FILE = re.compile(r"log/([^/]+)\.jsonl")
-_OWN = re.compile("|".join([re.escape(MANIFEST), STEP_FILE.pattern, LOG_FILE.pattern, r"log/[^/]+\.lock"]))
+_OWN = re.compile("|".join([re.escape(MANIFEST), STEP_FILE.pattern, LOG_FILE.pattern, r"log/[^/]+\.lock|vocab\.json"]))
 METADATA_KEY = "tensorloupe"
 FIXED_SAMPLES = "samples/"
 _LAYOUTS = {"out_in": Layout.OUT_IN, "in_out": Layout.IN_OUT}
@@ -111,12 +112,19 @@ def _entries(file: File, root: str) -> Iterator[Entry | Skipped]:
                         "axes": one.axes,
                         "subrole": subrole,
                         "facts": one.facts,
+                        "layer": _module_of(one.name),
                     }
                     yield Entry(one.name, content, one.role, one.layout, position=position, **known)
             names = {one.name for one in described}
             yield from (item for name, item in own.items() if name not in names)
     except SourceError as error:
         yield file.tree.skipped(file.path, error)
+
+
+def _module_of(name: str) -> str:
+    """Of a layer's output. A module may itself be called "output", as BERT's are, which a guess would take off."""
+    folder, _, path = name.partition("/")
+    return unwrapped(path) if folder == "activations" and "/" not in path else ""
 
 
 def _by_name(items: Iterable[Entry | Skipped]) -> dict[str, Entry | Skipped]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import streamlit as st
 
@@ -135,7 +136,8 @@ def verdict_and_figures(a: Side, b: Side, rules: Rules, tolerance: Tolerance) ->
     with toolbar():
         st.subheader("One pair", width="stretch")
         names = list(dict.fromkeys(pair.name for pair in pairs))
-        pair = by_name[controls.select("Pair", "pair", names, leading.name, width=340, label_visibility="collapsed")]
+        how: dict[str, Any] = {"titled": lambda name: by_name[name].label, "label_visibility": "collapsed"}
+        pair = by_name[controls.select("Pair", "pair", names, leading.name, width=340, **how)]
     with explaining():
         _one_pair(pair, *comparing.tensors_of(pair, a, b, rules))
 

@@ -33,7 +33,8 @@ def layer_by_layer(view: View, weights: Sequence[Tensor]) -> None:
         depth.section(view, subjects, "weights", with_lines=False)
     ailing = of_layers.ailing_layers(found, view.step)
     if ailing.cells:
-        st.subheader("Layers with dead channels")
+        has_dead = any(layer.dead or layer.is_broken for layer in found)
+        st.subheader("Layers with dead channels" if has_dead else "Layers with channels that never fire")
         _pickable(ailing, "ailing", 250)
     notable = [row["weight"] for row in ailing.cells] or [layer.weight_name for layer in found if layer.depthwise]
     if matrices := [weight for weight in weights if weight.is_matrix]:

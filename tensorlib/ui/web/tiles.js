@@ -58,7 +58,10 @@ function draw(component) {
         else [cellX, cellY] = [Math.min(cellX, cellY * (rows > 8 * columns ? 64 : 1)), Math.min(cellY, cellX * (columns > 8 * rows ? 24 : 1))];
         if (tileSize && !hasAxes) cellY = Math.min(cellY, tileSize / rows);
       } else {
-        cellX = cellY = dots ? 14 : Math.max(crisp(Math.min(side / Math.max(rows, columns), rows * columns === 1 ? 34 : 40)), 1);
+        const [tall, wide] = pool.map((size) => size / Math.min(...pool)), isPicture = Math.max(tall, wide) <= 2;
+        const longest = isPicture ? Math.max(rows * tall, columns * wide) : Math.max(rows, columns);
+        const cell = dots ? 14 : Math.max(crisp(Math.min(side / longest, rows * columns === 1 ? 34 : 40)), 1);
+        [cellY, cellX] = isPicture ? [cell * tall, cell * wide] : [cell, cell];
       }
       const tileWidth = columns * cellX, tileHeight = rows * cellY, labelled = channels.length && !dots && !hasAxes;
       const stepX = dots ? 15 : Math.max(tileWidth, labelled ? 28 : 0) + 6, stepY = tileHeight + (dots ? 1 : hasAxes ? 38 : labelled ? 22 : 4);
@@ -87,10 +90,10 @@ function draw(component) {
           context.clearRect(left + (columns - unused) * cellX, top + tileHeight - cellY, unused * cellX, cellY);
           if (hasAxes) drawAxes(context, left, top, cellX, cellY);
           for (const place of rings) ring(context, ...centre(...place), 9, "#f0f");
+          for (const [tile, row, column] of peaks) ring(context, ...centre(tile, row, column), 6, "#000");
           const taken = [];
           for (const [tile, row, column, text] of peaks) {
             const [x, y] = centre(tile, row, column), size = context.measureText(text).width, start = Math.min(x + 9, width - size - 4);
-            ring(context, x, y, 6, "#000");
             if (taken.some(([a, b, c]) => start < b && start + size > a && Math.abs(c - y) < 14)) continue;
             taken.push([start - 12, start + size + 4, y]);
             Object.assign(context, { fillStyle: "#000" }).fillRect(start - 2, y - 7, size + 4, 14);
