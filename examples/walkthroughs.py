@@ -16,7 +16,7 @@ import tensorlib
 
 def fine_tune(folder):
     command = [sys.executable, "-m", "tensorlib.cli", "record", "--out", folder / "finetune", "--every", "20"]
-    subprocess.run([*command, Path(__file__).with_name("finetune.py")], check=True)
+    subprocess.run([*command, shutil.copy(Path(__file__).with_name("finetune.py"), folder)], check=True)
 
 
 def port(folder):

@@ -60,7 +60,8 @@ def _jump_text(jump: Jump, pair: Pair, when: str) -> str:
         return f"They were given different inputs{when}: {pair.label} differs."
     if jump.part is Part.WEIGHTS or math.isinf(jump.size) or pair.axes:
         return f"The suspect is {pair.label}{when}: {_error_text(pair)}."
-    return f"The suspect is {pair.label}{when}: the error jumps to {_share(jump.size)}, from at most {_share(jump.before)}."
+    size, before = _share(jump.size), _share(jump.before)
+    return f"The suspect is {pair.label}{when}: the error jumps to {size}, from at most {before}."
 
 
 def _details(found: Comparison, judgement: Judgement, own: dict[str, Pair]) -> Iterator[str]:
