@@ -29,9 +29,9 @@ def test_findings_stay_on_screen_while_a_busy_run_is_checked_again(page, url, tm
         (tmp_path / ".next.npz").rename(tmp_path / f"step_{step}.npz")
 
     save(0)
-    expect(main_of(visit(page, f"{url}/?run={tmp_path}"))).to_contain_text("NaN appears")
+    expect(main_of(visit(page, f"{url}/?run={tmp_path}"))).to_contain_text("NaN first appears")
     for step in range(1, 25):
         save(step)
         page.wait_for_timeout(300)
-        assert "appears" in main_of(page).inner_text()
+        assert "NaN first appears" in main_of(page).inner_text()
     expect(main_of(page)).to_contain_text("Tensors at step 24")
