@@ -134,3 +134,9 @@ def test_scalars_gathered_in_bulk_equal_tensorboard_s(seed, tmp_path):
     reference, run = EventAccumulator(str(tmp_path), {"scalars": 0}).Reload(), tensorlib.open(tmp_path)
     for tag in tags:
         assert_array_equal(run.curve(tag), np.array([(one.step, one.value) for one in reference.Scalars(tag)]).T)
+
+
+def test_a_nan_loss_counts_even_if_its_step_was_never_saved(tmp_path):
+    sweeps.recording(tmp_path, [*sweeps.losses(0), np.nan])
+    finding = tensorlib.check(tensorlib.open(tmp_path))[0]
+    assert (finding.rule, finding.severity, finding.name, finding.step) == ("non-finite", "error", "loss", 200)

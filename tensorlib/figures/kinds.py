@@ -209,7 +209,9 @@ class Ticks:
     def of_bins(cls, title: str, edges: Array) -> Ticks:
         bins = list(pairwise(edges.tolist()))
         digits = digits_between(bins[0][0], bins[-1][1], 2)
-        return cls(title, bins, [number(low / 2 + high / 2, digits) for low, high in bins])
+        # A middle that is next to zero would print as a tiny number, with far more digits than a bin has.
+        middles = [0 if abs(low + high) < (high - low) / 2 else low / 2 + high / 2 for low, high in bins]
+        return cls(title, bins, [number(middle, digits) for middle in middles])
 
     def reversed(self) -> Ticks:
         return Ticks(self.title, self.keys[::-1], self.texts[::-1])

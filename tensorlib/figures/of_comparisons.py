@@ -128,7 +128,7 @@ def close_look(a: Tensor, b: Tensor, transposition: Shape | None) -> CloseLook:
         down=Ticks.of_bins("B", found.edges).reversed(),
         across=Ticks.of_bins("A", found.edges),
     )
-    line = Line("B less A", range(len(found.channel_error)), found.channel_error.tolist())
+    line = Line("B minus A", range(len(found.channel_error)), found.channel_error.tolist())
     errors = Lines(
         title=_title(a, b, "RMS error by channel"),
         lines=(line,),
@@ -145,7 +145,7 @@ def _grids(a: Tensor, b: Tensor, transposition: Shape | None, channel_errors: Ar
     order = np.argsort(-channel_errors, kind="stable").tolist() if by_error else list(range(count))
     shared = of_tiles.scale_of([a, b])
     grids = {}
-    for side, data in {"A": a.data, "B": other, "B less A": detail.Gap(a.data, other)}.items():
+    for side, data in {"A": a.data, "B": other, "B minus A": detail.Gap(a.data, other)}.items():
         page = tiles.cut(data, arrangement, 0, {}, order[:_MOST_CHANNELS], tiles.MOST_CELLS // 4)
         own, span = {"A": a, "B": b}.get(side), Scale.of(page.values)
         reach = max(-span.low, span.high)

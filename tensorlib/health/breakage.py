@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+import numpy as np
+
 from tensorlib.core.log import Log
 from tensorlib.core.meaning import Role
 from tensorlib.core.summary import Summary
@@ -52,10 +54,12 @@ class Breakage:
 
 def lapses_in(log: Log) -> Iterator[Lapse]:
     for mode, name in log.names():
-        curve = list(log.curve(mode, name).points())
-        if not (bad := [(step, value) for step, value in curve if not math.isfinite(value)]):
+        curve = log.curve(mode, name)
+        is_finite = np.isfinite(curve.numbers)
+        if is_finite.all():
             continue
-        last_good = max((step for step, value in curve if math.isfinite(value)), default=-1)
+        bad = list(zip(curve.steps[~is_finite].tolist(), curve.numbers[~is_finite].tolist(), strict=True))
+        last_good = int(curve.steps[is_finite].max(initial=-1))
         tail = [(step, value) for step, value in bad if step > last_good]
         is_loss = guess_role(name.removeprefix(log.prefix)) is Role.LOSS
         is_norm = name == log.own_name(mode, f"{log.prefix}gradient_norm")

@@ -89,9 +89,12 @@ class Readings:
     @cached_property
     def breakage(self) -> Breakage:
         norms, is_scaled = self.training.curve("gradient_norm"), bool(self.training.curve("loss_scale"))
-        # The recorder saves the step at which it logs NaN, so its own log adds nothing.
+        saved = breakage_in(self.statistics, norms, is_scaled)
         logged = [lapse for log in self.run.logs if not log.worker for lapse in lapses_in(log)]
-        return replace(breakage_in(self.statistics, norms, is_scaled), logged=logged)
+        # The recorder saves the step at which it logs NaN, so its own log matters only if that save is missing.
+        if not saved.lasting:
+            logged += [lapse for log in self.run.logs if log.worker for lapse in lapses_in(log) if lapse.is_loss]
+        return replace(saved, logged=logged)
 
     @cached_property
     def _series(self) -> dict[tuple[str, bool], Series]:

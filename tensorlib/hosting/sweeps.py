@@ -146,8 +146,7 @@ class Checks:
         if member.location not in self._checked:
             return "waiting", "checking…"
         if found := self.findings_of(member):
-            return found[0].severity, "departs from the rest" if found[0].rule == "odd-run" else RULES[
-                found[0].rule
-            ].title
+            leading = found[0]
+            return leading.severity, "departs from the rest" if leading.rule == "odd-run" else RULES[leading.rule].title
         level = self._checked[member.location].level
         return level, "nothing found" if level == "clear" else "not all checked"

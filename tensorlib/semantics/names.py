@@ -18,7 +18,8 @@ _LEAF = re.compile(
 _EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
 _PHASE = r"(?:train(?:ing)?|eval|val|valid|validation)"
 _USUAL_NAMES = {
-    "loss": re.compile(rf"({_PHASE} )?(total |epoch )?loss( {_PHASE})?( step| epoch)?"),
+    # The second form is smdebug's, as in CrossEntropyLoss_output_0.
+    "loss": re.compile(rf"({_PHASE} )?(total |epoch )?loss( {_PHASE})?( step| epoch)?|.*loss output"),
     "accuracy": re.compile(rf"({_PHASE} )?(epoch )?acc(uracy)?( {_PHASE})?( step| epoch)?"),
     "gradient_norm": re.compile(r"(train )?grad(ient)? norm( total)?( step)?"),
     "learning_rate": re.compile(r"(train )?(epoch )?learning rate|(train )?lr( .*)?"),

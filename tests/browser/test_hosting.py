@@ -36,7 +36,7 @@ def test_the_guides_nginx_serves_the_app_under_a_sub_path(page, browser, tmp_pat
     ):
         link = re.search(r"http\S+token=(\S+)", server.output())
         assert page.goto(f"{public}/histograms").status == 403
-        expect(visit(page, link[0]).get_by_test_id("stMain")).to_contain_text("Findings in a")
+        expect(visit(page, link[0]).get_by_test_id("stMain")).to_contain_text("2 runs")
         expect(visit(page, f"{public}/?run={tmp_path}/private.npy").get_by_test_id("stMain")).to_contain_text("outside")
 
         visit(page, f"{public}/histograms").locator("input[type=file]").first.set_input_files(tmp_path / "mine.npy")

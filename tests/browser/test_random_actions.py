@@ -7,12 +7,12 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.app import go_to, main_of, new_page, parameters, settle, visit
-from tests.support.controls import all_controls, back, enter, popover
+from tests.support.controls import all_controls, back, enter, popover, unfold
 
 expect.set_options(timeout=30_000)
 SEEDS = os.environ.get("RANDOM_ACTION_SEEDS", "1 2").split()
 ACTIONS = 24
-PAGES = ["Overview", "Histograms", "Activations", "Weight health", "Predictions", "Embeddings", "Compare"]
+PAGES = ["Overview", "Histograms", "Activations", "Weight health", "Predictions", "Embeddings", "Compare", "Runs"]
 TEXTS = {
     "match": ["", "conv", "block1", "weight|samples"],
     "search": ["", "red"],
@@ -27,18 +27,19 @@ OF_THE_PREDICTION = "task target input cell follow samples_page mask"
 FOLLOWS = {
     "tensor": OF_THE_TENSOR,
     # The tensor or prediction on show may stop matching.
-    "match": f"tensor {OF_THE_TENSOR} sample prediction {OF_THE_PREDICTION} pair at gallery_page map_role trend",
+    "match": f"tensor {OF_THE_TENSOR} sample prediction {OF_THE_PREDICTION} pair part at gallery_page map_role trend",
     "view": f"range channels_page tensor {OF_THE_TENSOR} sample",
-    "step": "step_a step_b at pair",
+    "step": "step_a step_b at part pair",
     "prediction": OF_THE_PREDICTION,
     "task": "cell samples_page",
     "target": "cell samples_page task",
     "order": "channels_page",
     "axis": "channel channels_page range",
     "channels_as": "channels_page",
-    "b": "step_a step_b at pair",
-    **dict.fromkeys(["step_a", "step_b", "atol", "rtol", "by_order", "ignore_layout"], "at pair"),
-    "at": "pair",
+    "b": "step_a step_b at part pair",
+    **dict.fromkeys(["step_a", "step_b", "atol", "rtol", "by_order", "ignore_layout"], "at part pair"),
+    "at": "part pair",
+    "part": "pair",
     "search": "row",
     **dict.fromkeys(MEANING.split(), f"roles kinds {OF_THE_TENSOR} tensor sample"),
 }
@@ -61,8 +62,7 @@ def work(page, key, control, rng):
         box = page.locator(control["selector"])
         match control["kind"]:
             case "stSelectbox":
-                box.get_by_role("combobox").click()
-                page.get_by_role("option").first.wait_for()
+                unfold(page, box.get_by_role("combobox"))
                 rng.choice(page.get_by_role("option").all()[:7]).click()
             case "stSlider":
                 box.get_by_role("slider").press(rng.choice(["ArrowLeft", "ArrowRight"]))

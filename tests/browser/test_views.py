@@ -16,7 +16,7 @@ SHOWS = {
     "activations": "axes: batch, channel, height, width",
     "predictions": "Accuracy",
     "embeddings": "of the variance",
-    "compare": "They first part",
+    "compare": "Error along the network",
 }
 
 
@@ -78,7 +78,7 @@ def test_a_finding_leads_to_its_proof(page, url):
 
 
 def test_a_row_and_a_map_cell_lead_to_their_views(page, url):
-    visit(page, url).locator(".figure canvas").click(position={"x": 150, "y": 36})
+    visit(page, url).locator(".figure canvas").last.click(position={"x": 150, "y": 36})
     page.wait_for_url("**/histograms?*")
     assert parameters(settle(page)).items() >= {"tensor": "activations/stem.conv", "step": "0"}.items()
 
@@ -150,7 +150,7 @@ def test_a_typed_path_shows_the_layer_that_quantisation_hurt_most(page, url, tmp
     page.keyboard.press("Control+A")
     page.keyboard.type(str(tmp_path / "rounded.npz"))
     page.keyboard.press("Enter")
-    expect(main_of(page)).to_contain_text("b.weight is furthest off")
+    expect(main_of(page)).to_contain_text("The suspect is b.weight")
 
 
 def test_playing_runs_through_the_steps(page, url):

@@ -8,7 +8,7 @@ from tests.support.app import settle, until
 
 # Gives each drawn control's parameter, kind and value. A control's key is its parameter, after its page if not shared.
 READ = r"""root => Object.fromEntries([...root.querySelectorAll('[class*="st-key-"]')].flatMap(box => {
-    const page = "overview|histograms|activations|weight-health|predictions|embeddings|compare";
+    const page = "overview|histograms|activations|weight-health|predictions|embeddings|compare|runs";
     const key = box.className.match(RegExp(`st-key-(?:(?:${page})_)?(\\w+)-\\d+`));
     const kind = box.firstElementChild?.dataset.testid, input = box.querySelector("input");
     const value = {
@@ -53,8 +53,16 @@ def value_of(page, label):
     return page.get_by_role("combobox", name=label, exact=True)
 
 
+def unfold(page, box):
+    """Scrolling closes a list of options, so it has to be over before the click."""
+    box.scroll_into_view_if_needed()
+    settle(page)
+    box.click()
+    page.get_by_role("option").first.wait_for()
+
+
 def choose(page, label, option):
-    value_of(page, label).click()
+    unfold(page, value_of(page, label))
     page.keyboard.press("Control+A")
     page.keyboard.type(option)
     page.get_by_role("option", name=option, exact=True).click()

@@ -20,7 +20,7 @@ def aligned(b: Tensor, axes: Shape | None) -> Data:
 
 
 class Gap(Data):
-    """B less A."""
+    """B minus A."""
 
     __slots__ = ("_a", "_b")
 

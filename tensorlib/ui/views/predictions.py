@@ -1,6 +1,7 @@
 """The sections of the predictions page."""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -186,9 +187,16 @@ def _charts(view: View, triplet: Triplet, at: Tensor, found: Scored, scores: Sco
         )
     tables = [partial(_confused_pairs, found, scores)] if len(scores.confusion) else []
     tables += [partial(_by_class, found, scores)] if scores.by_class.size else []
-    rows = [[[one] for one in drawings], [[one] for one in tables]]
-    for row in [[drawings, tables]] if len(drawings) == 1 else filter(None, rows):
-        for column, own in zip(st.columns(max(len(row), 2), gap="medium"), row, strict=False):
+    if len(drawings) == 1:
+        _side_by_side([drawings, tables])
+    else:
+        _side_by_side([[one] for one in drawings])
+        _side_by_side([[one] for one in tables])
+
+
+def _side_by_side(columns: Sequence[Sequence[Callable[[], object]]]) -> None:
+    if columns:
+        for column, own in zip(st.columns(max(len(columns), 2), gap="medium"), columns, strict=False):
             with column:
                 for draw in own:
                     draw()
