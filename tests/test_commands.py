@@ -115,6 +115,7 @@ def test_values_never_wrap_silently(cli, tmp_path):
     assert "clipped" in clipped.err
 
 
+@pytest.mark.slow
 def test_triplets_as_pictures_and_for_tensorboard(cli, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

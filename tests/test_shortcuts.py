@@ -34,6 +34,7 @@ def with_singular_values(values, rows):
     ],
 )
 @pytest.mark.parametrize("is_turned", [False, True])
+@pytest.mark.slow
 def test_the_screen_misses_no_matrix_of_low_rank(values, is_turned):
     weight, rank = with_singular_values(values, 1024), np.exp(entropy(values))
     run = tensorlib.open({"fc.weight": weight.T.copy() if is_turned else weight})
@@ -96,6 +97,7 @@ def test_the_fused_comparison(dtype, tmp_path):
 
 
 @pytest.mark.parametrize("new_style", [False, True])
+@pytest.mark.slow
 def test_every_point_of_a_long_log_can_be_had(new_style, cli, tmp_path):
     values = rng.uniform(1, 2, (5000, 2)).astype("f4")
     values[3333:, 1] = np.nan
@@ -117,6 +119,7 @@ def test_every_point_of_a_long_log_can_be_had(new_style, cli, tmp_path):
     assert len(tensorlib.compare(run, run, steps=(1235, 1237)).pairs) == 2
 
 
+@pytest.mark.slow
 def test_a_growing_run_is_read_and_checked_for_its_new_saves(tmp_path, monkeypatch):
     def save(step, value=1.0):
         save_all(tmp_path, {f"step_{step}/fc.weight": value * rng.normal(size=(4, 4))})

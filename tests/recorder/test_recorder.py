@@ -106,6 +106,7 @@ def test_in_place_relu_repeats_containers_and_autocast(tmp_path):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.slow
 def test_training_is_bit_for_bit_the_same(compiled, tmp_path):
     def final(record):
         model = network()
@@ -125,6 +126,7 @@ def test_training_is_bit_for_bit_the_same(compiled, tmp_path):
 
 
 @pytest.mark.parametrize("given", ["wrapper", "original", "in place"])
+@pytest.mark.slow
 def test_a_compiled_model_gives_the_eager_outputs(given, tmp_path):
     torch.compiler.reset()
     for kind in "eager", "compiled":

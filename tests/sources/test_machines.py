@@ -55,6 +55,7 @@ def test_a_name_that_isnt_utf8(cli, tmp_path):
     assert cli("export", folder, "--format", "html", "--out", tmp_path / "out").status == 0
 
 
+@pytest.mark.slow
 def test_a_pickle_past_its_limit_is_refused_before_it_is_built(tmp_path):
     (tmp_path / "lists.pkl").write_bytes(b"\x80\x02(" + b"]" * 20_500_000 + b"l.")
     tracemalloc.start()
