@@ -19,7 +19,7 @@ _caches = itertools.count()
 
 
 def line_of(step, loss):
-    values = {"loss": loss, "gradient_norm": 3 * loss, "learning_rate": 1e-3}
+    values = {"loss": loss, "gradient_norm": loss, "learning_rate": 1e-3}
     return json.dumps({"step": step, "mode": "train", "values": values}, separators=(",", ":")) + "\n"
 
 
@@ -50,7 +50,7 @@ def measure(folder):
     def follow(page, server):
         main_of(page).get_by_text(f"in {RUNS} runs").wait_for(timeout=600_000)
         with (folder / "recordings/seed7/log/worker_0.jsonl").open("a") as log:
-            log.write(line_of(STEPS, "NaN"))
+            log.write(line_of(STEPS, "nan"))
         started = time.perf_counter()
         main_of(page).get_by_text("NaN in seed7").first.wait_for()
         return f"{time.perf_counter() - started:.1f} s; {memory(server):.0f} MB at most"

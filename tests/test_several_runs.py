@@ -140,3 +140,15 @@ def test_a_nan_loss_counts_even_if_its_step_was_never_saved(tmp_path):
     sweeps.recording(tmp_path, [*sweeps.losses(0), np.nan])
     finding = tensorlib.check(tensorlib.open(tmp_path))[0]
     assert (finding.rule, finding.severity, finding.name, finding.step) == ("non-finite", "error", "loss", 200)
+
+
+@pytest.mark.parametrize("steps", [50, 40_000])
+@pytest.mark.parametrize("line", ['{"step":7,"mo{"step":8}', '{"step":7,"mode":"train","values":{"loss":"x"}}', "\0\0"])
+def test_a_garbled_line_of_a_log_is_listed(steps, line, tmp_path):
+    sweeps.recording(tmp_path, sweeps.losses(0, 5))
+    lines = [f'{{"step":{step},"mode":"train","values":{{"loss":{1 + 1 / (step + 1)}}}}}' for step in range(steps)]
+    lines[7] = line
+    (tmp_path / "log/worker_0.jsonl").write_text("\n".join(lines) + "\n")
+    run = tensorlib.open(tmp_path)
+    assert "damaged at line 8" in run.skipped[0].reason
+    assert run.curve("loss")[0].tolist() == [step for step in range(steps) if step != 7]

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,12 @@ Curves = dict[tuple[str, str], Curve]
 
 _LONG_LOG, _LONG_LINE = 2**21, 400  # Bytes.
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
+
+
+class _Numbers(NamedTuple):
+    curves: Curves
+    lines: int
+    damaged: list[int]  # The numbers of those lines.
 
 
 class _Remembered(Generic[Parsed]):
@@ -59,35 +65,33 @@ def add(contents: Contents, file: File, worker: str) -> None:
         contents.frames.append(Frame(partial(list, [file.tree.skipped(file.path, error)])))
         return
     content = content[: content.rfind(b"\n") + 1]
-    size, (starts, ends) = len(content), _lines_of(content)
-    raw = np.frombuffer(content, np.uint8)
-    is_sound = (raw[starts] == ord("{")) & (raw[ends - 2] == ord("}"))
-    if not is_sound.all() and (damaged := _damaged_lines(content)):
-        reason = f"{file.name} is damaged at line {listing(damaged, 3)}, which is left out. Copy it again."
+    numbers = _numbers.of(file.name, content)
+    if numbers.damaged:
+        reason = f"{file.name} is damaged at line {listing(numbers.damaged, 3)}, which is left out. Copy it again."
         contents.frames.append(Frame(lambda: [Skipped(file.name, reason, kind=Omission.DAMAGED)]))
-    for start in starts[raw[np.minimum(starts + 2, size - 1)] == ord("n")].tolist():
+    raw, (starts, _) = np.frombuffer(content, np.uint8), _lines_of(content)
+    for start in starts[raw[np.minimum(starts + 2, len(content) - 1)] == ord("n")].tolist():
         with suppress(*_DAMAGE):
             contents.notes.append(str(_line_at(content, start)["note"]))
     with suppress(*_DAMAGE, IndexError):
         audit = _line_at(content, content.index(b'"audit":', 0, _LONG_LOG * 8))["facts"]["audit"]
         first = audit["optimizers"][0]
         contents.settings.setdefault("optimizer", {"class": first["class"], **first["groups"][0]})
-    contents.logs.append(_long(file, worker, content) if size > _LONG_LOG else _short(file.name, worker, content))
+    logged = Logged(numbers.curves)
+    contents.logs.append(Log(worker, lambda: logged, facts=_facts_on_demand(file, content)))
 
 
-def _short(name: str, worker: str, content: bytes) -> Log:
-    return Log(worker, cache(lambda: Logged(_curves.of(name, content))), facts=cache(lambda: _facts.of(name, content)))
-
-
-def _long(file: File, worker: str, content: bytes) -> Log:
-    """Neither its bytes nor its facts stay with the run, so that fifty such runs can be open at once."""
-    logged, size, checksum = Logged(_curves.of(file.name, content)), len(content), zlib.crc32(content)
+def _facts_on_demand(file: File, content: bytes) -> Callable[[], Facts]:
+    """A long log's bytes and facts don't stay with the run, so that fifty such runs can be open at once."""
+    if len(content) <= _LONG_LOG:
+        return cache(partial(_facts.of, file.name, content))
+    size, checksum = len(content), zlib.crc32(content)
 
     def facts() -> Facts:
         known = _facts.known(file.name, size, checksum)
         return _facts.of(file.name, file.tree.contents_now(file.path)[:size]) if known is None else known
 
-    return Log(worker, lambda: logged, facts=facts)
+    return facts
 
 
 def _lines_of(content: bytes) -> tuple[np.ndarray, np.ndarray]:
@@ -99,46 +103,46 @@ def _line_at(content: bytes, place: int) -> Any:
     return json.loads(content[content.rfind(b"\n", 0, place) + 1 : content.index(b"\n", place)])
 
 
-def _records(content: bytes) -> Iterator[tuple[str, int, dict[str, float], Mapping[str, Any]] | None]:
-    """Each line's mode, step, values and facts. None stands for a damaged line."""
-    for line in content.split(b"\n")[:-1]:
-        try:
-            record = json.loads(line)
-            if "note" in record:
-                yield "", 0, {}, {}
-                continue
-            values = {name: float(value) for name, value in record.get("values", {}).items()}
-            yield str(record["mode"]), int(np.int64(record["step"])), values, {**record.get("facts", {})}
-        except _DAMAGE:
-            yield None
-
-
-def _damaged_lines(content: bytes) -> list[int]:
-    return [number for number, record in enumerate(_records(content), 1) if record is None]
+def _record(line: bytes) -> tuple[str, int, dict[str, float], Mapping[str, Any]] | None:
+    """Its mode, step, values and facts, or None if it is damaged."""
+    try:
+        record = json.loads(line)
+        if "note" in record:
+            return "", 0, {}, {}
+        values = {name: float(value) for name, value in record.get("values", {}).items()}
+        return str(record["mode"]), int(np.int64(record["step"])), values, {**record.get("facts", {})}
+    except _DAMAGE:
+        return None
 
 
 def _with_facts(content: bytes, earlier: Facts | None) -> Facts:
     facts = dict(earlier or {})
-    for mode, step, _, own in filter(None, _records(content)):
+    for mode, step, _, own in filter(None, (_record(line) for line in content.split(b"\n") if b'"facts"' in line)):
         if own:
             facts[mode, step] = {**facts.get((mode, step), {}), **own}
     return facts
 
 
-def _with_curves(content: bytes, earlier: Curves | None) -> Curves:
-    curves = dict(earlier or {})
-    found = _in_bulk(content) if len(content) > _LONG_LOG else None
-    for key, later in (_line_by_line(content) if found is None else found).items():
-        curves[key] = curves[key].followed_by(later) if key in curves else later
-    return curves
+def _with_numbers(content: bytes, earlier: _Numbers | None) -> _Numbers:
+    before, lines, damaged = earlier or _Numbers({}, 0, [])
+    in_bulk = _in_bulk(content) if len(content) > _LONG_LOG else None
+    found, bad = _line_by_line(content) if in_bulk is None else (in_bulk, [])
+    curves = before | {key: before[key].followed_by(later) if key in before else later for key, later in found.items()}
+    return _Numbers(curves, lines + content.count(b"\n"), damaged + [lines + number for number in bad])
 
 
-def _line_by_line(content: bytes) -> Curves:
+def _line_by_line(content: bytes) -> tuple[Curves, list[int]]:
+    """Also gives the numbers of the damaged lines."""
     points: dict[tuple[str, str], dict[int, float]] = {}
-    for mode, step, values, _ in filter(None, _records(content)):
+    damaged = []
+    for number, record in enumerate(map(_record, content.split(b"\n")[:-1]), 1):
+        if record is None:
+            damaged.append(number)
+            continue
+        mode, step, values, _ = record
         for name, value in values.items():
             points.setdefault((mode, name), {})[step] = value
-    return {key: Curve.of(own) for key, own in points.items()}
+    return {key: Curve.of(own) for key, own in points.items()}, damaged
 
 
 def _in_bulk(content: bytes) -> Curves | None:
@@ -170,10 +174,10 @@ def _without_long_facts(content: bytes) -> bytes:
     done, is_long = 0, ends - starts > _LONG_LINE
     for start, end in zip(starts[is_long].tolist(), ends[is_long].tolist(), strict=True):
         cut = content.find(b',"facts":', start, end)
-        if cut > 0 and content.find(b'"values":', start, cut) > 0:
+        if cut > 0 and content.endswith(b"}\n", start, end) and content.find(b'"values":', start, cut) > 0:
             parts += [view[done:cut], b"}\n"]
             done = end
-        elif content.find(b'"values":', start, end) < 0:
+        elif content.find(b'"values":', start, end) < 0 and _record(content[start:end]):
             parts.append(view[done:start])
             done = end
     return b"".join([*parts, view[done:]])
@@ -190,5 +194,5 @@ def _columns(table: Any) -> Iterator[tuple[tuple[str, str], Curve]]:
                 yield (str(mode), field.name), Curve(steps[kept], numbers[kept])
 
 
-_curves = _Remembered(_with_curves, 2**31)
+_numbers = _Remembered(_with_numbers, 2**31)
 _facts = _Remembered(_with_facts, 2**26)

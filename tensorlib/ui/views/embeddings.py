@@ -63,7 +63,13 @@ def _matches(labels: Labels, query: str, found: list[int], row: int | None) -> N
     if len(shown) > 1:
         titles = {at: code(of_embeddings.visible(labels.names[at])) for at in shown}
         st.pills(
-            "Matches", shown, default=value, format_func=titles.__getitem__, label_visibility="collapsed", **binding
+            "Matches",
+            shown,
+            default=value,
+            format_func=titles.__getitem__,
+            label_visibility="collapsed",
+            wrap=True,
+            **binding,
         )
 
 
