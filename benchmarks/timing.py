@@ -35,7 +35,7 @@ def process(command, env=None):
     with running(command, env=env) as child:
         while child.poll() is None:
             peak = max(peak, memory(child))
-            time.sleep(0.005)
+            time.sleep(0.02)
         took = time.perf_counter() - started
         assert child.returncode in (0, 1) and "Traceback" not in child.output(), child.output()[-2000:]
     return took, peak

@@ -116,7 +116,7 @@ def test_a_log_read_in_bulk_equals_one_read_line_by_line(seed):
         facts = {"facts": {"audit": [[1, "x"]] * 99}} if rng.random() < 0.1 else {}
         lines.append({"step": step, "mode": ["train", "eval"][step % 2], "values": values, **facts})
     content = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
-    found, expected = recording_log._in_bulk(content), recording_log._line_by_line(content)
+    found, expected = recording_log._in_bulk(content), recording_log._line_by_line(content)[0]
     assert found.keys() == expected.keys()
     for key, curve in expected.items():
         assert_array_equal((found[key].steps, found[key].numbers), (curve.steps, curve.numbers))

@@ -1,6 +1,7 @@
 """Runs a command, and turns its outcome into an exit status."""
 
 import errno
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = int(options.command(options))
         sys.stdout.flush()
+        if options.owns_process and options.command is not record:
+            gc.freeze()  # Otherwise Python spends a fifth of a second collecting numba's objects as it exits.
         return status
     except TensorlibError as error:
         warn(str(error))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -48,8 +47,10 @@ def outlier_channels(weight: Tensor, limits: Thresholds) -> list[int]:
     """Those that reach far beyond the usual channel, the furthest first."""
     largest = np.nan_to_num(reductions.channels(weight, channel_axis(weight)).max_abs)
     alive = largest[largest > dead_limit(largest, limits)]
-    count = int(np.sum(largest >= limits[OUTLIER_RATIO] * statistics.median_low(alive.tolist()))) if alive.size else 0
-    return [int(channel) for channel in np.argsort(-largest, kind="stable")[:count]]
+    if not alive.size:
+        return []
+    far = np.flatnonzero(largest >= limits[OUTLIER_RATIO] * np.sort(alive)[(alive.size - 1) // 2])
+    return [int(channel) for channel in far[np.argsort(-largest[far], kind="stable")]]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
 from tensorlib.health.proofs import Proof
 from tensorlib.health.rule import PassedOver, RuleKind, found, rule
-from tensorlib.reduce.engine import parallel, stop_if_abandoned
+from tensorlib.reduce.engine import THREADS, parallel, stop_if_abandoned, without_blas_threads
 from tensorlib.semantics.axes import channel_axis
 from tensorlib.semantics.names import other_lora_factor
 
@@ -25,6 +26,7 @@ LOW_RANK_SHARE = Threshold("low_rank_share", 0.25)
 DUPLICATE_COSINE = Threshold("duplicate_cosine", 0.999)
 
 MOST_NOTES = 3  # For each rule. Healthy large models have dozens, and the rest are named in the last.
+_SMALL_MATRIX = 2**22  # Values.
 _MARGIN = 1.25  # For the chance in a screen.
 
 
@@ -120,7 +122,12 @@ def low_rank(evidence: Evidence) -> Iterator[Finding | PassedOver]:
         for weight in suspects
         if min(_sides(weight)) > measures.MOST_SHORTER_SIDE
     ]
-    spectra = parallel(lambda weight: measures.spectrum(weight, channel_axis(weight)), weights, threads=1)
+    # BLAS spreads one large matrix over the cores well, while small ones go faster side by side.
+    are_small = len(weights) > 1 and all(weight.data.size <= _SMALL_MATRIX for weight in weights)
+    with without_blas_threads() if are_small else nullcontext():
+        spectra = parallel(
+            lambda weight: measures.spectrum(weight, channel_axis(weight)), weights, threads=THREADS if are_small else 1
+        )
     scored = []
     for weight, spectrum in zip(weights, spectra, strict=True):
         share = spectrum.effective_rank / min(_sides(weight))
