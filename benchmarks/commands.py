@@ -33,7 +33,7 @@ def ours(folder, *words):
     return process([*COMMAND, *words], {"TENSORLOUPE_CACHE": str(folder / f"cache{next(_caches)}")})
 
 
-def beside(folder, words, script, rounds=3):
+def beside(folder, words, script, rounds=5):
     turns = [(ours(folder, *words), process([sys.executable, "-c", script, *words[1:]])) for _ in range(rounds)]
     (took, peak), (its_time, its_peak) = np.median(turns, axis=0)
     return f"{its_time / took:.1f}× the peer ({took:.1f} and {its_time:.1f} s; {peak:.0f} and {its_peak:.0f} MB)"

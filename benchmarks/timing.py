@@ -26,7 +26,7 @@ def medians(*works, rounds=7):
 def memory(process, kind="VmHWM"):
     """Resident megabytes, at the peak or (VmRSS) now. Linux only."""
     found = re.search(rf"{kind}:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-    return int(found[1]) / 1e3 if found else 0
+    return int(found[1]) * 1024 / 1e6 if found else 0
 
 
 def process(command, env=None):

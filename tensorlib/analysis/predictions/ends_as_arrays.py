@@ -23,6 +23,7 @@ from tensorlib.sources.io.texts import Texts
 MOST_CLASSES = 2**20
 MOST_IN_A_SAMPLE = 2**28
 _LOOKED_AT = 2**20  # Values.
+_STRETCH = 2**18  # Values. Scoring makes several float64 copies of them.
 
 
 class Samples:
@@ -47,7 +48,7 @@ class Samples:
     def stretches(self) -> Iterator[range]:
         """Each is of one file, and small."""
         for part, start, stop in zip(self._parts, self._starts, self._starts[1:], strict=False):
-            each = max(PIECE * (stop - start) // max(part.size, 1), 1)
+            each = max(_STRETCH * (stop - start) // max(part.size, 1), 1)
             yield from (range(at, min(at + each, stop)) for at in range(start, stop, each))
 
     def read(self, samples: range) -> Array:
