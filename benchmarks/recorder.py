@@ -77,7 +77,8 @@ def unsaved_step(folder, sequences):
 def saved_step(folder, step, count=20):
     folders = (folder / f"busy_{number}" for number in itertools.count())
     run = tensorlib.open(folder / "quiet_32")
-    tensors = {name: torch.from_numpy(run.read(name)) for name in run.names()}
+    # The peer is spared the logits, of which the recorder takes a summary and the top guesses.
+    tensors = {name: torch.from_numpy(run.read(name)) for name in run.names() if run.tensor(name).has_values}
 
     def saved():  # With the wait for the disk at the end.
         with recording(next(folders), every=1):

@@ -19,7 +19,12 @@ def seconds(work):
 
 def medians(*works, rounds=7):
     """Taken in turns, after one round of warming up, so that a busy moment hits all alike."""
-    times = [[seconds(work) for work in works] for _ in range(rounds + 1)]
+
+    def after_a_rest(work):
+        time.sleep(0.05)  # torch's threads spin for a while after their work, at the cost of whoever comes next.
+        return seconds(work)
+
+    times = [[after_a_rest(work) for work in works] for _ in range(rounds + 1)]
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
 

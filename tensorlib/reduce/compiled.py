@@ -75,31 +75,24 @@ def _gap(value: Any, shift: Any) -> Any:
     return value - shift
 
 
-@_kernel(fastmath={"reassoc", "nsz"})
-def _magnitude(block: Array) -> float:
-    total = 0.0
-    for i in range(block.size):
-        total += abs(np.float64(block[i]))
-    return total
-
-
 @_kernel(fastmath={"reassoc", "nsz", "contract"})
-def _sums(block: Array, shift: Any, extremes: Array) -> tuple[float, float, int]:
-    """Sums about a shift, and the count of zeros. The extremes are found by their bits, since that vectorises."""
+def _sums(block: Array, shift: Any, extremes: Array) -> tuple[float, float, float, int]:
+    """Sums about a shift, the sum of sizes and the count of zeros. The extremes go by their bits, which vectorise."""
     bits, integer = block.view(extremes.dtype), extremes.dtype.type
     magnitude = integer(np.iinfo(extremes.dtype).max)
     low, high, zeros = magnitude, integer(-magnitude - 1), integer(0)
-    total = squares = 0.0
+    total = squares = sizes = 0.0
     for i in range(block.size):
         gap = _gap(np.float64(block[i]), shift)
         total += gap
         squares += gap * gap
+        sizes += abs(np.float64(block[i]))
         key = integer(bits[i] ^ magnitude) if bits[i] < 0 else bits[i]
         low, high = min(low, key), max(high, key)
         zeros = integer(zeros + integer(integer(bits[i] & magnitude) == 0))
     extremes[0] = low ^ magnitude if low < 0 else low
     extremes[1] = high ^ magnitude if high < 0 else high
-    return total, squares, int(zeros)
+    return total, squares, sizes, int(zeros)
 
 
 @_kernel()
@@ -114,13 +107,13 @@ def _keep_finite(block: Array, kept: Array, statistics: Array) -> int:
     return count
 
 
-def scan(values: Array, state: Array, sketch: Array, magnitudes: bool) -> None:
+def scan(values: Array, state: Array, sketch: Array) -> None:
     """Add the values to each channel's figures, and to the sketch unless that is empty."""
-    _scan(values, state, sketch, magnitudes, np.empty(2, np.int32 if values.itemsize == 4 else np.int64))
+    _scan(values, state, sketch, np.empty(2, np.int32 if values.itemsize == 4 else np.int64))
 
 
 @_kernel()
-def _scan(values: Array, state: Array, sketch: Array, magnitudes: bool, extremes: Array) -> None:
+def _scan(values: Array, state: Array, sketch: Array, extremes: Array) -> None:
     outer, channels, inner = values.shape
     kept = np.empty(BLOCK, values.dtype)
     ends = extremes.view(values.dtype)
@@ -131,13 +124,13 @@ def _scan(values: Array, state: Array, sketch: Array, magnitudes: bool, extremes
         for start in range(0, inner, BLOCK):
             block = values[row // channels, row % channels, start : start + BLOCK]
             shift = np.float64(block[0])
-            total, squares, zeros = _sums(block, shift, extremes)
+            total, squares, sizes, zeros = _sums(block, shift, extremes)
             if not (np.isfinite(ends[0]) and np.isfinite(ends[1])):  # NaN sorts outermost too.
                 block = kept[: _keep_finite(block, kept, statistics)]
                 if block.size == 0:
                     continue
                 shift = np.float64(block[0])
-                total, squares, zeros = _sums(block, shift, extremes)
+                total, squares, sizes, zeros = _sums(block, shift, extremes)
             share = block.size / (statistics[FINITE] + block.size)
             gap = shift + total / block.size - statistics[MEAN]
             statistics[SQUARES] += (
@@ -145,7 +138,7 @@ def _scan(values: Array, state: Array, sketch: Array, magnitudes: bool, extremes
             )
             statistics[MEAN] += gap * share
             statistics[FINITE] += block.size
-            statistics[ABS_SUM] += _magnitude(block) if magnitudes else np.nan
+            statistics[ABS_SUM] += sizes
             statistics[ZEROS] += zeros
             statistics[MIN] = min(statistics[MIN], ends[0])
             statistics[MAX] = max(statistics[MAX], ends[1])
@@ -156,9 +149,29 @@ def _scan(values: Array, state: Array, sketch: Array, magnitudes: bool, extremes
                     sketch[bits[i] >> np.uint64(SKETCH_SHIFT)] += 1
 
 
+@_kernel(fastmath={"contract"})
+def _locate_in_float32(block: Array, plan: Array, found: Array) -> bool:
+    """Twice as fast. False if some value lies so near an edge that rounding may have put it on the wrong side."""
+    step = plan[STEP]
+    doubt = np.float32(max(abs(plan[LOW]), abs(plan[HIGH])) / step * 2.0**-21)  # In bins; more than four roundings.
+    if not (doubt < 1e-3 and 1e-30 < step < 1e30):
+        return False
+    scale, offset = np.float32(1 / step), np.float32(-plan[LOW] / step)
+    least, most, doubtful = np.float32(0.5), np.float32(plan[BINS] - 0.5), np.int32(0)
+    for i in range(block.size):
+        place = np.float32(block[i]) * scale + offset
+        place = place if place > least else least
+        place = place if place < most else most
+        doubtful = np.int32(doubtful | np.int32(abs(place - np.rint(place)) <= doubt))
+        found[i] = np.int32(place)
+    return not doubtful
+
+
 @_kernel()
 def _locate(block: Array, plan: Array, found: Array) -> None:
     """Each value's bin. A value outside the plan gets any bin, but never none."""
+    if block.itemsize == 4 and _locate_in_float32(block, plan, found):
+        return
     low, step = plan[LOW], plan[STEP]
     scale, top = 1.0 / step, np.uint32(plan[BINS] - 1)
     for i in range(block.size):
@@ -175,6 +188,22 @@ def _mark_strays(block: Array, plan: Array, slots: int, found: Array) -> None:
         value = block[i]
         if not low <= value <= high:
             found[i] = slots + (BELOW if value < low else ABOVE if value > high else UNORDERED)
+
+
+@_kernel(inline="always")
+def _count(block: Array, found: Array, first: Array, second: Array, third: Array, fourth: Array) -> None:
+    following, whole = block.ctypes.data + 2 * block.nbytes, block.size // 16 * 16
+    for start in range(0, whole, 16):
+        _prefetch(following + start * block.itemsize)  # Memory would idle while we count.
+        _prefetch(following + (start + 8) * block.itemsize)
+        for i in range(4):
+            at = np.uintp(start + 4 * i)
+            first[found[at]] += 1
+            second[found[at + np.uintp(1)]] += 1
+            third[found[at + np.uintp(2)]] += 1
+            fourth[found[at + np.uintp(3)]] += 1
+    for i in range(whole, block.size):
+        first[found[i]] += 1
 
 
 @_kernel()
@@ -195,15 +224,7 @@ def count_bins(values: Array, plans: Array, counts: Array, strays: bool) -> None
                 _locate(block, plan, found)
                 if strays:
                     _mark_strays(block, plan, slots, found)
-                following = block.ctypes.data + 2 * block.nbytes
-                for i in range(block.size // 4):
-                    _prefetch(following + 4 * i * block.itemsize)  # Memory would idle while we count.
-                    first[found[4 * i]] += 1
-                    second[found[4 * i + 1]] += 1
-                    third[found[4 * i + 2]] += 1
-                    fourth[found[4 * i + 3]] += 1
-                for i in range(block.size // 4 * 4, block.size):
-                    first[found[i]] += 1
+                _count(block, found, first, second, third, fourth)
         if apart:
             for slot in range(slots):
                 own[slot] += first[slot] + second[slot] + third[slot] + fourth[slot]
@@ -326,12 +347,4 @@ def count_cells(values: Array, plan: Array, counts: Array) -> None:
                 np.int32(leading ^ (np.int32(leading >> np.int32(31)) & np.int32(RANKS // 2 - 1)))
                 + np.int32(RANKS // 2)
             )
-        following = block.ctypes.data + 2 * block.nbytes
-        for i in range(block.size // 4):
-            _prefetch(following + 16 * i)
-            first[found[4 * i]] += 1
-            second[found[4 * i + 1]] += 1
-            third[found[4 * i + 2]] += 1
-            fourth[found[4 * i + 3]] += 1
-        for i in range(block.size // 4 * 4, block.size):
-            first[found[i]] += 1
+        _count(block, found, first, second, third, fourth)

@@ -111,7 +111,7 @@ class _Kernels:
         compiled = importlib.import_module("tensorlib.reduce.compiled")
         for dtype in np.float32, np.float64:
             values = read_only(np.ones((1, 1, 1), dtype))
-            compiled.scan(values, state.empty(1), np.zeros(0, np.int64), False)
+            compiled.scan(values, state.empty(1), np.zeros(0, np.int64))
             compiled.gather(values, values.copy())
             compiled.count_bins(values, np.array([[0.0, 1, 1, 1]]), np.zeros((1, 4), np.int64), False)
         flat, marks = np.ones(1, np.float32), np.zeros((1, state.MARK_SIZE), np.float32)

@@ -124,7 +124,7 @@ def scan_small(data: Data) -> list[float] | None:
     if size == 1 and math.isfinite(value := values.item()):  # A log of scalars then needs no kernel loaded.
         return [1, value, 0, abs(value), value, value, value == 0, 0, 0, 0]
     statistics = state.empty(1)
-    kernels.get(size).scan(values, statistics, _NO_SKETCH, True)
+    kernels.get(size).scan(values, statistics, _NO_SKETCH)
     return list(statistics[0].tolist())
 
 
@@ -147,14 +147,14 @@ class Passes:
             return [work(self._pieces[0], self._read(self._pieces[0]))]
         return parallel(lambda piece: work(piece, self._read(piece)), self._pieces, threads=self._threads)
 
-    def scan(self, sketch: bool = False, magnitudes: bool = True) -> tuple[Array, Array]:
+    def scan(self, sketch: bool = False) -> tuple[Array, Array]:
         """Each channel's running figures, and the sketch of all values if asked for."""
         kernel = kernels.get(self._size).scan
         sketches = _PerThread((state.SKETCH_SIZE if sketch else 0,))
 
         def scanned(piece: Piece, values: Array) -> Array:
             statistics = state.empty(piece.shape[1])
-            kernel(self._floats(values), statistics, sketches.mine() if sketch else _NO_SKETCH, magnitudes)
+            kernel(self._floats(values), statistics, sketches.mine() if sketch else _NO_SKETCH)
             return statistics
 
         parts = self.each(scanned)

@@ -6,7 +6,7 @@ from tensorlib.core.data import Array
 from tensorlib.reduce import state as s
 
 
-def scan(values: Array, state: Array, sketch: Array, magnitudes: bool) -> None:
+def scan(values: Array, state: Array, sketch: Array) -> None:
     rows = np.moveaxis(values, 1, 0).reshape(len(state), -1).astype(np.float64)
     finite = np.isfinite(rows)
     fresh = s.empty(len(state))
@@ -16,7 +16,7 @@ def scan(values: Array, state: Array, sketch: Array, magnitudes: bool) -> None:
         fresh[:, s.MAX] = rows.max(1, where=finite, initial=-np.inf)
         fresh[:, s.MEAN] = rows.sum(1, where=finite) / np.maximum(fresh[:, s.FINITE], 1)
         fresh[:, s.SQUARES] = np.square(rows - fresh[:, s.MEAN, None]).sum(1, where=finite)
-        fresh[:, s.ABS_SUM] = np.abs(rows).sum(1, where=finite) if magnitudes else np.nan
+        fresh[:, s.ABS_SUM] = np.abs(rows).sum(1, where=finite)
     for column, hits in (
         (s.ZEROS, rows == 0),
         (s.NAN, np.isnan(rows)),

@@ -36,7 +36,7 @@ def summarize_channels(array: Any, axis: int, bins: int = 256) -> Summaries:
 
 
 def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:
-    """With no bins, it takes one pass and has no histogram. Only then, or with the sketch, is there a mean_abs."""
+    """With no bins, it takes one pass and has no histogram."""
     integer = is_integer(data.dtype)
     if not bins and (small := passes.scan_small(data)) and not _is_extreme(small, integer):
         return _summary(small, integer, _NO_COUNTS, _NO_COUNTS)
@@ -47,7 +47,7 @@ def of_data(data: Data, bins: int, sketch: bool = False) -> Summary:
         is_fused = (
             sketch and data.dtype == "float32" and data.size >= _PATTERNS_FROM and kernels.compiled(0) is not None
         )
-        state, table = values.scan(sketch and not is_fused, magnitudes=sketch or not bins)
+        state, table = values.scan(sketch and not is_fused)
         statistics = state[0].tolist()
         if is_fused:
             if found := _with_sketch(values, statistics, bins):
@@ -95,7 +95,7 @@ def _with_sketch(values: passes.Passes, statistics: list[float], bins: int) -> S
 def of_channels(data: Data, axis: int, bins: int) -> list[Summary]:
     axis, integer = checked_axis(data, axis), is_integer(data.dtype)
     with passes.over(data, axis) as values:
-        rows = values.scan(magnitudes=False)[0].tolist()
+        rows = values.scan()[0].tolist()
         extreme = [_is_extreme(statistics, integer) for statistics in rows]
         plans = [
             _NO_BINS if apart else _plan(statistics, bins, integer)
@@ -177,7 +177,7 @@ class Channels:
 def channel_statistics(data: Data, axis: int) -> Channels:
     axis = checked_axis(data, axis)
     with passes.over(data, axis) as values:
-        return channels_from(values.scan(magnitudes=False)[0], data, axis)
+        return channels_from(values.scan()[0], data, axis)
 
 
 def whole_from(state: Array) -> Summary:
@@ -309,6 +309,6 @@ def _of_huge_integers(values: passes.Passes, rough: list[float], bins: int) -> S
         max=high,
         mean=mean,
         edges=edges,
-        mean_abs=None if math.isnan(rough[s.ABS_SUM]) else rough[s.ABS_SUM] / finite,
+        mean_abs=rough[s.ABS_SUM] / finite,
         norm=norm,
     )

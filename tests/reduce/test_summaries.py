@@ -187,3 +187,18 @@ def test_quantiles_and_shared_axes_come_close(dtype):
 def test_degenerate_tensors_keep_their_counts(array):
     found = sketch(array)
     assert found.bars(found.bulk(), 24).counts.sum() == np.isfinite(array).sum()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_lone_value_beside_an_edge_falls_on_its_own_side(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(6):
+        scale, bins = 10.0 ** rng.integers(-34, 34), int(rng.choice([7, 64, 256]))
+        low, high = (np.sort(rng.normal(rng.choice([0, 5, 300]), 1, 2)) * scale).astype("f4")
+        edges = summarize(np.array([low, high]), bins).edges
+        near = (edges[1:-1].astype("f4").view("i4")[:, None] + np.arange(-2, 3, dtype="i4")).view("f4").ravel()
+        # Each has a stretch to itself, since one doubtful value sends its whole stretch the exact way.
+        array = np.full((len(near), 1024), edges[:2].mean(), "f4")
+        array[:, :3] = np.stack([near, np.full_like(near, low), np.full_like(near, high)], axis=1)
+        for summary in summarize(array, bins), summaries.of_data(Held(array), bins, sketch=True):
+            assert_array_equal(summary.counts, np.histogram(array.astype("f8"), summary.edges)[0])

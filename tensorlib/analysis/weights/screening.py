@@ -49,7 +49,7 @@ def screen(weight: Tensor, axis: int) -> Screen:
             )
             if threading.get_ident() not in sums:
                 sums[threading.get_ident()] = np.zeros((_BUCKETS, width), np.float32)
-            kernel.scan(values[None], figures[own], np.zeros(0, np.int64), True)
+            kernel.scan(values[None], figures[own], np.zeros(0, np.int64))
             kernel.project(values, buckets[own], row_signs[own], column_signs, sums[threading.get_ident()], marks[own])
 
         parallel(add, blocks, threads=1 if weight.files[0].slow else THREADS)
