@@ -3,6 +3,7 @@
 import itertools
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -33,8 +34,23 @@ def ours(folder, *words):
     return process([*COMMAND, *words], {"TENSORLOUPE_CACHE": str(folder / f"cache{next(_caches)}")})
 
 
+def cached(paths):
+    """Reads them, since a virtual machine may have dropped them from its page cache while it was busy with others."""
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            while file.read(2**22):
+                pass
+    return paths
+
+
 def beside(folder, words, script, rounds=5):
-    turns = [(ours(folder, *words), process([sys.executable, "-c", script, *words[1:]])) for _ in range(rounds)]
+    turns = [
+        (
+            ours(folder, words[0], *cached(words[1:])),
+            process([sys.executable, "-c", script, *cached(words[1:])]),
+        )
+        for _ in range(rounds)
+    ]
     (took, peak), (its_time, its_peak) = np.median(turns, axis=0)
     return f"{its_time / took:.1f}× the peer ({took:.1f} and {its_time:.1f} s; {peak:.0f} and {its_peak:.0f} MB)"
 
