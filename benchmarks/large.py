@@ -45,7 +45,7 @@ def listing(path):
 
 
 def in_the_app(browser, model, cache):
-    """Seconds until the names, the first figures, all figures and the findings show; and megabytes."""
+    """Seconds until the names, all figures and the findings show; and megabytes."""
     with app(model, env={"TENSORLOUPE_CACHE": str(cache)}) as server:
         page, started = new_page(browser), time.perf_counter()
         page.set_default_timeout(600_000)
@@ -53,7 +53,6 @@ def in_the_app(browser, model, cache):
         marks = []
         for selector in (
             ":text-is('layers.0.weight')",
-            "th:text-is('std')",
             ".st-key-save_tensors",
             ":text('What was checked')",
         ):
@@ -68,7 +67,7 @@ def leaving_midway(browser, model, cache):
     with app(model, env={"TENSORLOUPE_CACHE": str(cache)}) as server:
         page = new_page(browser)
         page.goto(server.url)
-        page.wait_for_selector("th:text-is('std')", state="attached")
+        page.wait_for_selector(":text-is('layers.0.weight')", state="attached")
         page.get_by_text("Reading tensors").wait_for()
         started = time.perf_counter()
         page.get_by_test_id("stTopNavLink").filter(has_text="Histograms").last.click()
@@ -101,7 +100,6 @@ def measure(folder):
             marks, peak = in_the_app(browser, model, folder / "app-cache")
             yield (
                 f"{name} in the app",
-                "names {:.1f} s, first figures {:.1f} s, all {:.1f} s, findings {:.1f} s".format(*marks)
-                + f"; {peak:.0f} MB",
+                "names {:.1f} s, figures {:.1f} s, findings {:.1f} s".format(*marks) + f"; {peak:.0f} MB",
             )
         yield "another page, while 10 GB fills in", f"{leaving_midway(browser, large, folder / 'other-cache'):.1f} s"

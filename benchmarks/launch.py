@@ -78,7 +78,8 @@ def measure(folder):
 
     times, moves = {start: [] for start in (ours, very_first, bare, tensorboard)}, {}
     with chromium() as browser:
-        for attempt, start in itertools.product(range(5), times):
+        for attempt, start in itertools.product(range(9), times):
+            time.sleep(1)  # The last server and its page are still being cleared away.
             page, started = new_page(browser), time.perf_counter()
             for _ in start(page):
                 times[start].append(time.perf_counter() - started)

@@ -5,9 +5,16 @@ import numpy as np
 from tensorlib.core.data import Array
 from tensorlib.reduce import state as s
 
+_STRETCH = 2**17  # Values. Each is copied several times, as float64.
+
 
 def scan(values: Array, state: Array, sketch: Array) -> None:
-    rows = np.moveaxis(values, 1, 0).reshape(len(state), -1).astype(np.float64)
+    rows, width = np.moveaxis(values, 1, 0).reshape(len(state), -1), max(_STRETCH // len(state), 64)
+    for start in range(0, rows.shape[1], width):
+        _scan(rows[:, start : start + width].astype(np.float64), state, sketch)
+
+
+def _scan(rows: Array, state: Array, sketch: Array) -> None:
     finite = np.isfinite(rows)
     fresh = s.empty(len(state))
     with np.errstate(all="ignore"):
