@@ -161,7 +161,7 @@ def _coarse(counts: Array, most: int) -> Array:
 
 
 def _alert(text: str) -> str:
-    return f'<b style="color: {colours.ALERT}">{_text(text)}</b>' if text else ""
+    return f'<b style="color: {colours.ALERT}; white-space: nowrap">{_text(text)}</b>' if text else ""
 
 
 def _figures(summary: Summary) -> list[str]:
