@@ -14,7 +14,7 @@ with toolbar():
     findings.report_button(view)
 
 # The first time, findings are drawn last, though they come first: they need every step, and the table only one.
-top, layer_map, curves = st.empty(), st.container(), st.container()
+top, curves, layer_map = st.empty(), st.container(), st.container()
 is_ready = findings.is_ready(view)
 if is_ready:
     with top.container(), explaining():

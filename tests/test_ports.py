@@ -278,3 +278,18 @@ def test_what_a_model_returns_first_was_computed_last():
         tensorlib.compare(*({"logits": own[-1], "hidden_states": own} for own in (states, broken))).suspect
         == "hidden_states/3"
     )
+
+
+def test_an_exported_mlp_pairs_with_its_source_and_its_quantised_copy(tmp_path):
+    from onnxruntime import quantization
+
+    torch.manual_seed(0)
+    layers = [layer for _ in range(3) for layer in (torch.nn.Linear(32, 32), torch.nn.LayerNorm(32))]
+    model, paths = torch.nn.Sequential(*layers), [tmp_path / "float.onnx", tmp_path / "int.onnx"]
+    torch.onnx.export(model, (torch.ones(2, 32),), paths[0], dynamo=False)
+    quantization.quantize_dynamic(*paths)
+    source = tensorlib.open(model.state_dict())
+    assert tensorlib.compare(source, tensorlib.open(paths[0])).verdict == "equal"
+    found = tensorlib.compare(source, tensorlib.open(paths[1]))
+    assert (len(found.pairs), found.only_in_a, found.only_in_b) == (12, [], [])
+    assert 0 < max(pair.error or 0 for pair in found.pairs) < 0.01

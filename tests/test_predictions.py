@@ -79,7 +79,7 @@ def test_depth_holes_are_left_out_and_drawn_as_holes(score):
             "delta1": np.mean(np.maximum(p / t, t / p) < 1.25),
         }
     )
-    drawn = card(Look(log_depth=True), target=target, prediction=prediction).panels["target"]
+    drawn = card(Look(log_depth=True), target_depth=target, prediction=prediction).panels["target"]
     assert np.argwhere((drawn == colours.rgb(colours.HOLE)).all(2)).tolist() == [[0, 0], [0, 1], [0, 2]]
 
 

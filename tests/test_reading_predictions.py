@@ -79,6 +79,10 @@ TOKENS = rng.integers(50, size=(8, 20))
 NEXT = noisy(4 * np.eye(50)[np.roll(TOKENS, -1, 1)], 1)
 PADDED = np.where(np.arange(20) < 17, TOKENS, -100)
 MASKED = np.where(np.arange(20) % 5 == 2, TOKENS, -100)
+KNOWN = rng.random(HOT.shape) < 0.8
+OF_KNOWN = {"f1_micro": reference.f1_score(HOT[KNOWN], HOT_LOGITS[KNOWN] > 0)}
+POINTS = rng.uniform(10, 200, (50, 17, 3))
+SERIES = rng.uniform(10, 60, (8, 96, 70))
 
 CASES = {
     "from one": ({"labels": IDS + 1, "logits": LOGITS}, "classification", RIGHT),
@@ -104,6 +108,28 @@ CASES = {
         RIGHT,
     ),
     "beside the training set": ({"y_train": IDS[::-1], "y_test": IDS, "y_pred": LOGITS}, "classification", RIGHT),
+    "logarithms": (
+        {"y_true": HOT[:, 0], "log_probs": -np.logaddexp(0, -HOT_LOGITS[:, 0])},
+        "classification",
+        of_classes(HOT[:, 0], HOT_LOGITS[:, 0] > 0),
+    ),
+    "percentages": (
+        {"y_true": HOT[:, 0], "y_prob": 100 / (1 + np.exp(-HOT_LOGITS[:, 0]))},
+        "classification",
+        of_classes(HOT[:, 0], HOT_LOGITS[:, 0] > 0),
+    ),
+    "multi-label of ±1": ({"y_true": 2 * HOT - 1, "y_pred": HOT_LOGITS}, "multilabel", of_labels(HOT, HOT_LOGITS > 0)),
+    "missing labels": ({"labels": np.where(KNOWN, HOT, np.nan), "logits": HOT_LOGITS}, "multilabel", OF_KNOWN),
+    "greys against ids": (
+        {"gt_masks": (85 * MASKS).astype("u1"), "pred_masks": MAP_LOGITS.argmax(1)},
+        "segmentation",
+        of_masks(MASKS, MAP_LOGITS.argmax(1)),
+    ),
+    "a JPEG's blur": (
+        {"gt_masks": np.abs(255 * FIGURES - np.abs(8 * MAPS[:, 1])).astype("u1"), "pred_masks": GUESSED.astype("u1")},
+        "segmentation",
+        of_masks(FIGURES, GUESSED),
+    ),
     "multi-label": ({"labels": HOT, "logits": HOT_LOGITS}, "multilabel", of_labels(HOT, HOT_LOGITS > 0)),
     "multi-label chances": (
         {"y_true": HOT.astype("f4"), "y_pred": 1 / (1 + np.exp(-HOT_LOGITS))},
@@ -265,6 +291,15 @@ def test_without_flags(case, cli, tmp_path):
             "regression",
             of_numbers(IDS * 40, IDS * 40 + 1 + IDS % 2),
         ),
+        ({"labels": np.where(KNOWN, HOT, -1), "logits": HOT_LOGITS}, ["--task", "multilabel"], "multilabel", OF_KNOWN),
+        ({"targets": POINTS, "preds": POINTS + 1}, ["--task", "regression"], "regression", {"mae": 1}),
+        ({"true": SERIES, "pred": SERIES + 1}, ["--task", "regression"], "regression", {"mae": 1}),
+        (
+            {"labels": HOT[:, 0], "output": 100 / (1 + np.exp(-HOT_LOGITS[:, 0]))},
+            ["--scores", "probabilities"],
+            "classification",
+            of_classes(HOT[:, 0], HOT_LOGITS[:, 0] > 0),
+        ),
         ({"target": DEPTHS / 9, "prediction": METRES / 9}, ["--task", "depth"], "depth", of_depths(DEPTHS, METRES)),
     ],
 )
@@ -353,3 +388,26 @@ def test_ids_that_would_give_a_plausible_score_are_refused(cli, tmp_path):
         in cli("score", save_all(tmp_path / "a", {"gt_masks": colours[MASKS], "pred_masks": colours[MASKS]})).err
     )
     assert "top 5" in cli("score", save_all(tmp_path / "b", {"labels": IDS, "preds": np.argsort(-LOGITS)})).err
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"labels": 0.05 + 0.9 * HOT[:, 0], "logits": HOT_LOGITS[:, 0]}, "smoothed labels"),
+        ({"y_test": IDS % 3 + 1.0, "y_pred": noisy(IDS % 3 + 1.0)[:, None] + [-1, 0, 1]}, "quantiles"),
+    ],
+)
+def test_what_only_looks_like_a_task_is_refused(arrays, cause, cli, tmp_path):
+    result = cli("score", save_all(tmp_path, arrays))
+    assert (result.status, cause in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("ids", [np.arange(300), [f"{at}.png" for at in range(300)]])
+def test_tables_must_list_their_ids_in_one_order(ids, cli, tmp_path):
+    pd.DataFrame({"id": ids, "y_true": IDS}).to_csv(tmp_path / "solution.csv", index=False)
+    guesses = pd.DataFrame({"id": ids, "y_pred": LOGITS.argmax(1)})
+    guesses.to_csv(tmp_path / "submission.csv", index=False)
+    flags = ["--json", "--target", "solution/y_true", "--prediction", "submission/y_pred"]
+    assert_scored(cli("score", tmp_path, *flags), "classification", RIGHT)
+    guesses[::-1].to_csv(tmp_path / "submission.csv", index=False)
+    assert "Sort both tables by id" in cli("score", tmp_path, *flags).err

@@ -152,3 +152,24 @@ def test_a_garbled_line_of_a_log_is_listed(steps, line, tmp_path):
     run = tensorlib.open(tmp_path)
     assert "damaged at line 8" in run.skipped[0].reason
     assert run.curve("loss")[0].tolist() == [step for step in range(steps) if step != 7]
+
+
+def test_a_setting_that_an_ordinary_run_shares_is_not_blamed(tmp_path):
+    for at in range(6):
+        values = sweeps.losses(at, floor=0.9 if at == 3 else 0.1)
+        sweeps.board(tmp_path / f"run{at}", values, lr=at // 2, decay=float(at == 3))
+    (finding,) = tensorlib.check(tensorlib.open(tmp_path))
+    assert finding.advice == "It differs in decay (1, where the others have 0)."
+
+
+def test_curves_alone_have_no_suspect(tmp_path):
+    for seed in range(2):
+        sweeps.board(tmp_path / str(seed), sweeps.losses(seed), seed=seed)
+    found = tensorlib.compare(*(tensorlib.open(tmp_path / side) for side in "01"))
+    assert (found.verdict, found.suspect, found.only_in_a) == ("differs", None, [])
+    assert found.summary == ["They hold only curves, which differ from step 0 on: Loss/train."]
+
+
+def test_a_loss_that_has_not_fallen_gets_no_all_clear(tmp_path, cli):
+    sweeps.board(tmp_path, np.full(60, 0.69))
+    assert cli("check", tmp_path).out.startswith("No warning, but the loss hasn't fallen so far.")

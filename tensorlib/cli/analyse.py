@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
 from tensorlib.analysis import tabulation
 from tensorlib.analysis.compare import comparing
@@ -143,8 +144,8 @@ def check(options: Namespace) -> int:
         _print_report(report)
         for note in run.notes:
             say(f"About this run: {note}")
-        if apart := run.without_tensors:
-            say(f"Without tensors, such as notes and settings: {plural(len(apart), 'item')}; --json lists them.")
+        if apart := list(dict.fromkeys(Path(item.path).name for item in run.without_tensors if Path(item.path).suffix)):
+            say(f"Not read, being taken for notes or settings: {listing(apart, 4)}.")
     failing = SEVERITIES[: SEVERITIES.index(options.fail_on) + 1]
     return int(any(finding.severity in failing for finding in report.findings))
 

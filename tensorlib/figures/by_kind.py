@@ -188,6 +188,7 @@ def layer_subjects(selection: Selection) -> list[str]:
 def _layers(selection: Selection, name: str | None, *, measure: str | None = None) -> Figure:
     """Of a run without steps, it is the table of its weights' health."""
     if len(selection.steps()) < 2:
+        _one_of(name, ["weights"], "subject")
         health = of_layers.health_of(selection)
         if not health:
             raise TensorlibError(f"{selection.run.location} has neither steps nor weights. Draw a tensor's histogram.")

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tensorlib.analysis.embeddings import vocabulary
 from tensorlib.analysis.predictions import forms, metrics, scoring, settling
 from tensorlib.analysis.predictions.ends_as_arrays import Samples
 from tensorlib.analysis.predictions.forms import Asked
@@ -23,11 +24,12 @@ from tensorlib.figures.colours import Scale
 from tensorlib.figures.kinds import Card
 from tensorlib.figures.pixels import Normalisation
 from tensorlib.reduce.passes import as_float
-from tensorlib.semantics.arrangements import as_pictures
+from tensorlib.semantics.arrangements import Lie, as_pictures
 from tensorlib.semantics.axes import is_a_spectrogram
-from tensorlib.semantics.ends import End, Triplet
+from tensorlib.semantics.ends import End, Triplet, is_of_tokens
 
 TOP_CLASSES = 3
+_MOST_LETTERS = 160
 METRIC_TITLES = {
     "accuracy": "Accuracy",
     "f1_micro": "F1, micro",
@@ -94,6 +96,7 @@ class ScoredBatch:
             )
         self.depth_scale = self._depth_scale() if self.answers.task == "depth" else None
         self.classes_drawn: set[int] = set()
+        self._run = run
 
     @cached_property
     def scores(self) -> Scores | None:
@@ -110,12 +113,24 @@ class ScoredBatch:
             sample, self.step, {title: pixels.fitted(one, self.look.most_side) for title, one in panels.items()}
         )
         if task in ("classification", "multilabel"):
-            return self._with_classes(card) if task == "classification" else self._with_labels(card)
+            card = self._with_classes(card) if task == "classification" else self._with_labels(card)
+            return replace(card, caption=" · ".join(filter(None, [self._text(sample), card.caption])))
         by_sample = self.scores.by_sample if self.scores else {}
         scores = {key: float(values[sample]) for key, values in by_sample.items()}
         shown = {key: value for key, value in scores.items() if key != "mae" or "target" not in scores}
         said += [f"{METRIC_TITLES.get(key, key)} {number(value, 3)}" for key, value in shown.items()]
         return replace(card, caption=" · ".join(said), scores=scores)
+
+    def _text(self, sample: int) -> str:
+        """What a classifier of text was given."""
+        given = self._input
+        if not (given and is_of_tokens(given) and (words := vocabulary.words_of_run(self._run))):
+            return ""
+        ids = Samples(given, Lie(given.shape, 0, None)).one(sample).ravel().tolist()
+        while len(ids) > 1 and ids[-1] == ids[-2]:  # Padding.
+            ids.pop()
+        text = "".join(words[one] if 0 <= one < len(words) else f" {one}" for one in ids).strip()
+        return f"“{text}”" if len(text) <= _MOST_LETTERS else f"“{text[:_MOST_LETTERS]}…”"
 
     def _pictures(self, sample: int) -> tuple[dict[str, Array], list[str]]:
         """And what to say of them."""
@@ -158,9 +173,10 @@ class ScoredBatch:
         top = self._top(chances, max(min(int(np.sum(chances > 0.5)), 8), TOP_CLASSES))
         if answers.target is None:
             return replace(card, top=top)
-        wanted = answers.target.one(card.sample) > 0
+        labels = as_float(answers.target.one(card.sample))
+        wanted, is_missing = labels > 0, np.isnan(labels) | (labels == answers.ignore)
         target = listing([answers.class_name(label) for label in np.flatnonzero(wanted).tolist()]) or "none"
-        right = bool(np.all(np.where(wanted, chances > 0.5, chances <= 0.5)))
+        right = bool(np.all(np.where(wanted, chances > 0.5, chances <= 0.5) | is_missing))
         return replace(card, caption=f"target {target}", top=top, right=right, scores={"target": target})
 
     def _top(self, chances: Array, count: int = TOP_CLASSES) -> list[tuple[str, float | None]]:

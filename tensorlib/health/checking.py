@@ -154,6 +154,8 @@ def _judged(evidence: Evidence, rules: Collection[Rule], muted: Sequence[str], p
 
 
 def _remarks(evidence: Evidence) -> list[str]:
+    if (logs := sum(bool(log.prefix) for log in evidence.run.logs)) > 1:
+        return [f"Its {logs} logs were searched only for NaN. To compare runs, put each in a folder, as history.csv."]
     saved, logged = evidence.run.listed_steps("train"), max(evidence.training.curve("loss"), default=0)
     if len(saved) != 1 or logged < saved[0] + 10 or not evidence.training.worker:
         return []

@@ -9,12 +9,13 @@ from tensorlib.health.ranking import SEVERITIES, folded
 from tensorlib.health.rule import RuleKind
 from tensorlib.health.rulebook import RULES
 
+_MOST_LISTED = 6
 _NEVER_CERTAIN = ("learning-rate", "bad-labels")  # Their rules see only the gross cases, and rule nothing out.
 
 
 @dataclass(frozen=True)
 class Verdict:
-    level: str  # "error", "warning", "partial" where the check has gaps, or "clear".
+    level: str  # "error", "warning", "partial" where the check has gaps or doubts, or "clear".
     headline: str
     details: tuple[str, ...] = ()
 
@@ -58,6 +59,8 @@ def _without_alarms(report: Report, gaps: tuple[str, ...]) -> Verdict:
         return Verdict("partial", "Nothing was checked.", gaps)
     worth_knowing = [f"{plural(len(report.findings), 'note')} may be worth knowing."] if report.findings else []
     notes = (*worth_knowing, *report.remarks, *report.dequantised)
+    if any(finding.rule == "loss-stalled" for finding in report.findings):
+        return Verdict("partial", "No warning, but the loss hasn't fallen so far.", gaps + notes)
     if gaps:
         return Verdict("partial", "No warning, but not everything was checked.", gaps + notes)
     return Verdict("clear", f"Nothing wrong was found by the {plural(len(report.checked), 'rule')} that apply.", notes)
@@ -72,8 +75,8 @@ def _search(report: Report) -> tuple[str, ...]:
     cleared = [rule for rule in causes if rule in report.checked and rule not in raised and rule not in _NEVER_CERTAIN]
     open_ones = [rule for rule in causes if rule in report.unchecked]
     sentences = [
-        f"Ruled out: {', '.join(cleared)}." if cleared else "",
-        f"Not recorded, or not part of this model: {', '.join(open_ones)}." if open_ones else "",
+        f"Ruled out: {listing(cleared, _MOST_LISTED)}." if cleared else "",
+        f"Not recorded, or not part of this model: {listing(open_ones, _MOST_LISTED)}." if open_ones else "",
     ]
     return tuple(filter(None, sentences))
 

@@ -149,4 +149,4 @@ class Checks:
             leading = found[0]
             return leading.severity, "departs from the rest" if leading.rule == "odd-run" else RULES[leading.rule].title
         level = self._checked[member.location].level
-        return level, "nothing found" if level == "clear" else "not all checked"
+        return level, "nothing found" if level == "clear" else "no all-clear"

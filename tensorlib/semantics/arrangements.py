@@ -102,7 +102,7 @@ def _suits(task: str, lie: Lie) -> bool:
 
 def _may_be_target(task: str, lie: Lie, target: Traits) -> bool:
     if task == "multilabel":
-        return target.labels is not None and set(target.labels) <= {0, 1}
+        return target.labels is not None and set(target.labels) <= {-1, 0, 1}
     if task in ("classification", "segmentation", "tokens"):
         # Scores that a teacher gave, or smoothed labels, stand for their largest.
         is_one_hot = lie.channel in target.sums_to_one or (task == "classification" and target.labels is None)

@@ -64,6 +64,11 @@ def speaks_of_evaluation(name: str) -> bool:
     return _EVALUATION.search(name) is not None
 
 
+def without_time(name: str) -> str:
+    """TensorBoard's add_hparams writes into a folder that is named by the time."""
+    return re.sub(r"^[0-9]{9,}\.[0-9]+/", "", name)
+
+
 def usual_name(scalar: str) -> str | None:
     """What the recorder would call it, whichever phase it is of."""
     return next((usual for usual, pattern in _USUAL_NAMES.items() if pattern.fullmatch(words_of(scalar))), None)

@@ -75,6 +75,10 @@ def _of_a_matrix(prediction: Traits, target: Traits, given: End | None) -> list[
     if target.labels and set(target.labels) <= {0, 1}:
         is_named = "labels" in target.end.words and not prediction.are_ids
         return ["multilabel"] if is_a_table or is_named or target.mean < 0.25 else ["multilabel", "segmentation"]
+    if target.labels == (-1, 1):
+        return ["multilabel"]
+    if target.labels == (-1, 0, 1) and not prediction.are_ids:  # -1 may mark a label that is missing.
+        return ["multilabel", "regression"]
     if target.labels and (prediction.are_ids or target.is_binary):
         return ["tokens"] if -100 in target.labels or target.high > 255 else ["segmentation", "tokens"]
     return ["regression"] if is_a_table or target.low < 0 else ["regression", "depth"]
@@ -91,8 +95,8 @@ def _of_maps(prediction: Traits, target: Traits, given: End | None) -> list[str]
         is_measured = target.end.first.dtype == "uint16" and target.high > 255 and len(target.labels) > 16
         if prediction.are_ids and not is_measured:
             return ["segmentation"]
-    if has_colours:
-        return ["image"]
+    if has_colours:  # Points in space have three values too.
+        return ["image"] if target.is_smooth or len(target.shape) > 3 else ["regression", "image"]
     if len(target.shape) > 3:
         return ["segmentation" if target.sums_to_one else "regression"]
     if target.low < 0 and not (target.low == -1 and target.high > 1):  # Some data sets mark holes with -1.
@@ -103,4 +107,6 @@ def _of_maps(prediction: Traits, target: Traits, given: End | None) -> list[str]
         return ["depth"]
     if given and sorted(given.shape) == sorted(target.end.shape):
         return ["image"] if target.high <= 1 else ["depth", "image"]
-    return ["depth"] if target.high > 1 else ["depth", "image"]
+    if target.high <= 1:
+        return ["depth", "image"]
+    return ["depth"] if target.is_smooth else ["regression", "depth"]

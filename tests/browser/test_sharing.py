@@ -52,7 +52,7 @@ def test_a_link_is_copied_where_there_is_no_clipboard_api(page, url):
     visit(page, f"{url}/histograms?tensor=activations/block1.relu").get_by_role("button", name="Copy link").click()
     link = page.get_by_test_id("stPopoverBody").get_by_test_id("stCode")
     assert link.locator("pre").evaluate("box => box.scrollWidth <= box.clientWidth")
-    link.hover()
+    assert link.get_by_role("button").evaluate("button => button.checkVisibility({opacityProperty: true})")
     link.get_by_role("button").click()
     address = link.inner_text().strip()
     page.get_by_placeholder("Open a path or URL").click()

@@ -155,3 +155,20 @@ def test_a_task_that_is_learnt_at_once_gets_a_note(tmp_path):
             functional.cross_entropy(8 * model(2.0 * functional.one_hot(labels, 2) - 1), labels).backward()
             optimizer.step()
     assert ("loss-too-good", "note") in [one[:2] for one in brief(tensorlib.check(tensorlib.open(tmp_path)))]
+
+
+@pytest.mark.parametrize(("rate", "is_blamed"), [(3e-2, True), (1e-4, False)])
+def test_a_fine_tune_that_wipes_out_its_weights_blames_the_rate(rate, is_blamed, tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.LayerNorm(64), torch.nn.Linear(64, 3))
+    with torch.no_grad():
+        for layer in model[::2]:  # Trained weights have heavy tails.
+            layer.weight.copy_(0.1 * torch.distributions.StudentT(3).sample(layer.weight.shape))
+    with recording(tmp_path, every=20):
+        optimizer = torch.optim.Adam(model.parameters(), rate)
+        for _ in range(60):
+            optimizer.zero_grad()
+            functional.cross_entropy(model(torch.randn(16, 32)), torch.randint(3, (16,))).backward()
+            optimizer.step()
+    messages = [finding.message for finding in tensorlib.check(tensorlib.open(tmp_path))]
+    assert any("too high for trained weights" in message for message in messages) == is_blamed

@@ -97,6 +97,8 @@ def _judged(found: Comparison, errors: list[Error], paired: Pairing, ignore_layo
             judgement, own = jumps.judge([errors[at] for at in places], found.order_known), places
             if not judgement.is_rounding:
                 break
+    if paired.has_only_scalars:  # A curve is no layer, and can't be at fault.
+        judgement = replace(judgement, jumps=[])
     furthest = max((at for at in own if errors[at].size > 0), key=lambda at: errors[at].size, default=None)
     has_gaps = bool(unpaired(found)) or any(item.is_a_gap for item in found.skipped)
     is_turned = any(is_in_another_layout(pair) for pair in found.pairs) and not ignore_layout

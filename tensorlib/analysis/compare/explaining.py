@@ -6,12 +6,17 @@ from collections.abc import Iterator
 from tensorlib.analysis.compare.jumps import FEW_OUTPUTS, Judgement, Jump, Part
 from tensorlib.analysis.compare.pairing import Pairing
 from tensorlib.analysis.compare.result import Comparison, Pair, is_in_another_layout, unpaired
+from tensorlib.core.meaning import Role
 from tensorlib.core.tensor import dequantising_remark
 from tensorlib.core.text import listing, number, plural
 
 
 def summary(found: Comparison, judgement: Judgement, paired: Pairing) -> list[str]:
     own = {pair.name: pair for pair in reversed(found.pairs) if pair.step == found.step}
+    if paired.has_only_scalars and not judgement.is_rounding:
+        names = list(dict.fromkeys(pair.label for pair in found.pairs if not pair.close))
+        said = f"They hold only curves, which differ from step {found.step:,} on: {listing(names, 4)}."
+        return [said, *_methods(found, paired)]
     return [_headline(found, judgement, own), *_details(found, judgement, own), *_methods(found, paired)]
 
 
@@ -103,6 +108,8 @@ def _methods(found: Comparison, paired: Pairing) -> Iterator[str]:
         yield from (f"In {side}: {remark}" for remark in dequantising_remark(tensors))
         if fused := {tensor.name for tensor in tensors if tensor.entry.derived and len(tensor.shape) > 1}:
             yield f"In {side}, batch norms were fused into {plural(len(fused), 'layer')}, as the other side has them."
+    if found.verdict == "equal" and not paired.outputs and any(a.role is Role.WEIGHT for a, _ in paired.pairs):
+        yield "These are stored weights. To see whether the models compute the same, compare their outputs."
     if paired.out_of_order:
         yield f"Paired by their values, against their order: {listing(list(paired.out_of_order), 3)}."
     for title, items in unpaired(found).items():

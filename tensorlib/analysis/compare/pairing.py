@@ -9,7 +9,7 @@ from tensorlib.core.meaning import Role
 from tensorlib.core.run import Run
 from tensorlib.core.tensor import Tensor, matching
 from tensorlib.core.text import Pattern
-from tensorlib.semantics.names import unwrapped
+from tensorlib.semantics.names import unwrapped, without_time
 from tensorlib.semantics.network import in_computation_order, network_of
 from tensorlib.semantics.order import Order, order_of, outputs_among
 
@@ -41,6 +41,10 @@ class Pairing:
     steps_only_in_b: list[int] = field(default_factory=list)
     order_bases: dict[str, None] = field(default_factory=dict)  # How the order of each step's pairs is known.
     out_of_order: dict[str, None] = field(default_factory=dict)  # Paired by their values, against their order.
+
+    @property
+    def has_only_scalars(self) -> bool:
+        return all(ours.is_scalar and ours.step is not None for ours, _ in self.pairs)
 
 
 def pair(a: Side, b: Side, rules: Rules) -> Pairing:
@@ -95,6 +99,7 @@ def _pair_moment(
         (lambda t: unwrapped(t.name), lambda t: unwrapped(t.name)),
         (lambda t: renamed[t.name], lambda t: unwrapped(t.name)),
         (lambda t: unwrapped(t.label), lambda t: unwrapped(t.label)),
+        (lambda t: without_time(t.name), lambda t: without_time(t.name)),
     ]
     for our_key, their_key in keys:
         free: dict[object, list[Tensor]] = {}

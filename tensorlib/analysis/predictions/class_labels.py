@@ -29,7 +29,12 @@ def settle(run: Run, answers: Answers, ours: Traits, theirs: Traits | None) -> A
         return _of_texts(answers, ours, theirs, _names_beside(run, width) if names is None else names)
     predicted = set(ours.labels or ()) if answers.threshold is None and not answers.prediction.lie.width else set()
     wanted = set(theirs.labels or ()) if theirs and answers.target and not answers.target.lie.width else set()
-    answers = _with_first_label(_with_ignored(answers, predicted, wanted), predicted, wanted)
+    if answers.task == "multilabel" and theirs and answers.asked.ignore == "automatic" and theirs.labels == (-1, 0, 1):
+        answers = answered(answers, "A label of −1 is taken to be missing, and is left out.", ignore=-1)
+    if drawn := _of_drawn_masks(answers, predicted, wanted):
+        answers = drawn
+    else:
+        answers = _with_first_label(_with_ignored(answers, predicted, wanted), predicted, wanted)
     classes = [answers.predicted_as.get(one, one) for one in predicted] + [
         answers.wanted_as.get(one, one) for one in wanted
     ]
@@ -95,6 +100,28 @@ def _of_texts(answers: Answers, ours: Traits, theirs: Traits | None, names: tupl
     return answered(answers, said, ignore=None)
 
 
+def _of_drawn_masks(answers: Answers, predicted: set[int], wanted: set[int]) -> Answers | None:
+    """Masks that were saved to be looked at have greys where their partner has classes."""
+    if answers.task != "segmentation" or not answers.target or answers.asked.ignore not in ("automatic", None):
+        return None
+    for own, other, is_target in (wanted, predicted, True), (predicted, wanted, False):
+        if len(own) < 3 or min(own) < 0 or max(own) > VOID:
+            continue
+        other_as = {VOID: 1} if other <= {0, VOID} else {}
+        top = (answers.classes or max((other_as.get(one, one) for one in other), default=0) + 1) - 1
+        name = (answers.target if is_target else answers.prediction).end.name
+        if top == 1 and len(own) > 16 and any(200 < grey < VOID for grey in own):
+            said = f"{name} has blurred edges, as a JPEG does. Above 127 is taken for its foreground."
+        elif 1 < top < 12 and max(own) > 16 and _are_multiples(own, top):
+            said = f"{name} holds evenly spaced greys, which are taken for the classes 0 to {top}."
+        else:
+            continue
+        own_as = {grey: round(grey * top / VOID) for grey in own}
+        wanted_as, predicted_as = (own_as, other_as) if is_target else (other_as, own_as)
+        return answered(replace(answers, wanted_as=wanted_as, predicted_as=predicted_as), said, ignore=None)
+    return None
+
+
 def _with_ignored(answers: Answers, predicted: set[int], wanted: set[int]) -> Answers:
     ignore, said = answers.asked.ignore, ""
     both, has_two = predicted | wanted, answers.classes in (0, 2)
@@ -139,8 +166,13 @@ def _has_negative_classes(answers: Answers, predicted: set[int], wanted: set[int
 
 
 def _are_grey_levels(labels: set[int]) -> bool:
-    fits = (all(abs(label - round(label * n / VOID) * VOID / n) <= 2 for label in labels) for n in range(2, 12))
-    return VOID in labels and min(labels - {0}) > 16 and any(fits)
+    return VOID in labels and any(_are_multiples(labels, parts) for parts in range(2, 12))
+
+
+def _are_multiples(greys: set[int], parts: int) -> bool:
+    """Of 255 over so many parts."""
+    are_near = all(abs(grey - round(grey * parts / VOID) * VOID / parts) <= 2 for grey in greys)
+    return are_near and min(greys - {0}) > 16
 
 
 def _with_first_label(answers: Answers, predicted: set[int], wanted: set[int]) -> Answers:

@@ -74,7 +74,8 @@ class Answers:
         values = as_float(values).astype(np.float64)
         if self.threshold == 0:
             return np.asarray(0.5 + np.tanh(values / 2) / 2)
-        return values / (2 * (self.threshold or 0.5))
+        threshold = self.threshold or 0.5
+        return np.exp(values) if threshold < 0 else values / (2 * threshold)
 
     def maps(self, samples: range) -> tuple[Array, Array | None]:
         """Classes, depths or pixels, for the tasks whose samples are pictures."""

@@ -115,10 +115,11 @@ def _tokens(answers: Answers, target: Samples, progress: Progress) -> Scores:
 def _multilabel(answers: Answers, target: Samples, progress: Progress) -> Scores:
     by_class, mistakes = np.zeros((3, target.lie.width), np.int64), []
     for stretch in _stretches(answers, progress):
-        scores, wanted = as_float(answers.prediction.read(stretch)), target.read(stretch) > 0
-        predicted = scores > (answers.threshold or 0)
+        scores, labels = as_float(answers.prediction.read(stretch)), as_float(target.read(stretch))
+        known = ~np.isnan(labels) & (labels != answers.ignore)
+        predicted, wanted = known & (scores > (answers.threshold or 0)), known & (labels > 0)
         by_class += [(predicted & wanted).sum(0), wanted.sum(0), predicted.sum(0)]
-        mistakes.append(((predicted != wanted) | np.isnan(scores)).sum(1))
+        mistakes.append(((predicted != wanted) | (known & np.isnan(scores))).sum(1))
     wrong, (hits, targets, answered) = np.concatenate(mistakes), by_class
     metrics = {
         "accuracy": float(np.mean(wrong == 0)),

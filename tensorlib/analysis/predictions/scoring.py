@@ -48,6 +48,9 @@ def described(answers: Answers) -> list[str]:
     what = f"{answers.prediction.end.name}{against}, as {answers.task}: {plural(answers.count, 'sample')}"
     broken = sum(reductions.statistics(t).nan for t in answers.prediction.end.tensors if "float" in t.dtype)
     nan = [f"The prediction has {broken:,} NaN, which count as mistakes."] if broken else []
+    if answers.task in ("multilabel", "regression") and answers.target:
+        missing = sum(reductions.statistics(t).nan for t in answers.target.end.tensors if "float" in t.dtype)
+        nan += [f"The target has {missing:,} NaN, which are left out."] if missing else []
     return [f"{what}; {ignored}." if has_labels else f"{what}.", *answers.assumptions, *nan]
 
 

@@ -13,6 +13,7 @@ from tensorlib.core.errors import TensorlibError, UndecidedError
 from tensorlib.core.meaning import TASKS
 from tensorlib.core.run import Run
 from tensorlib.core.text import listing, number
+from tensorlib.reduce.passes import as_float
 from tensorlib.semantics.arrangements import Traits, fitting
 from tensorlib.semantics.ends import End, number_in
 from tensorlib.semantics.task import guess_tasks
@@ -32,6 +33,7 @@ def settle(run: Run, prediction: End, target: End | None, given: End | None, ask
     if asked.task not in (None, *TASKS):
         raise TensorlibError(f"There is no task {asked.task!r}. Choose from {listing(TASKS)}.")
     _check_files(prediction, target)
+    _check_rows(prediction, target)
     ours, theirs = traits_of(prediction), traits_of(target) if target else None
     tasks = [asked.task] if asked.task else guess_tasks(ours, theirs, given, run.settings.get("task"))
     if len(tasks) > 1:
@@ -54,6 +56,8 @@ def settle(run: Run, prediction: End, target: End | None, given: End | None, ask
         )
     wanted = Samples(target, lies[1]) if target and lies[1] else None
     answers = Answers(tasks[0], Samples(prediction, lies[0]), wanted, replace(asked, task=tasks[0]))
+    if asked.task is None and theirs:
+        _check_amounts(answers, ours, theirs)
     if answers.task in ("depth", "image", "regression"):
         answers = answered(answers, ignore=None)
         if answers.task == "regression" or theirs is None:
@@ -76,6 +80,31 @@ def _check_files(prediction: End, target: End | None) -> None:
         raise TensorlibError(f"These samples have no partner: {listing(lone, 4)}. Give both folders the same samples.")
     if list(ours) != list(theirs):
         raise TensorlibError(f"{prediction.name} and {target.name} sort differently. Give a sample's files one name.")
+
+
+def _check_rows(prediction: End, target: End | None) -> None:
+    """Of two tables with a column of ids."""
+    ours, theirs = (end.first.entry.facts.get("row_ids") if end else None for end in (prediction, target))
+    if target and ours and theirs and ours["sorted"] == theirs["sorted"] and ours["as_saved"] != theirs["as_saved"]:
+        raise TensorlibError(
+            f"{prediction.name} and {target.name} list their rows in different orders. "
+            f"Sort both tables by {ours['column']}, or merge them into one."
+        )
+
+
+def _check_amounts(answers: Answers, ours: Traits, theirs: Traits) -> None:
+    """Smoothed labels pass for amounts, and quantiles for the scores of classes."""
+    if answers.count < 16 or not answers.target:
+        return
+    if answers.task == "regression" and theirs.low > 0 and math.isclose(theirs.low + theirs.high, 1, abs_tol=1e-3):
+        if len(np.unique(answers.target.read(next(answers.target.stretches())))) == 2:
+            raise TensorlibError(f"{theirs.end.name} looks like smoothed labels. Save them as 0 and 1.")
+    elif answers.task == "classification" and answers.prediction.lie.width > 2 and "float" in theirs.end.first.dtype:
+        rows = as_float(answers.prediction.read(next(answers.prediction.stretches())))
+        if not answers.target.lie.width and np.all(np.diff(rows) > 0) and np.ptp(rows[:, 0]) > 1:
+            raise TensorlibError(
+                f"{ours.end.name} rises along every row, as quantiles do. Save the median alone, or set the task."
+            )
 
 
 def _check_ids(answers: Answers, ours: Traits, theirs: Traits | None, is_guessed: bool) -> None:
@@ -130,6 +159,19 @@ def _with_threshold(answers: Answers, ours: Traits, theirs: Traits | None) -> An
         return replace(answers, threshold=0.5) if answers.task == "multilabel" else answers
     reason = ""
     size, spans = math.prod(ours.shape), ours.low < 0.5 < ours.high and ours.high - ours.low > 0.5
+    if other_scale := _other_scale(ours):
+        scale, threshold = other_scale
+        is_named = any(word.startswith(("prob", "logprob", "percent", "pct")) for word in words)
+        if kind == "probabilities" or (kind is None and is_named):
+            return answered(
+                replace(answers, threshold=threshold), f"{name} is taken for {scale}.", scores="probabilities"
+            )
+        if kind is None and size >= 16 and not words & {"logit", "logits"} and theirs and theirs.low < theirs.high:
+            raise UndecidedError(
+                f"As logits, all of {name} would give the same answer, so it may hold {scale}.",
+                "scores",
+                {"logits": "logits", "probabilities": scale},
+            )
     if kind is None and (ours.low < 0 or ours.high > 1):
         kind = "logits"
     elif kind is None and words & {"logit", "logits"}:
@@ -147,6 +189,13 @@ def _with_threshold(answers: Answers, ours: Traits, theirs: Traits | None) -> An
         )
     said = f"{name} is taken for {kind}, {reason}." if reason else ""
     return answered(replace(answers, threshold=0.0 if kind == "logits" else 0.5), said, scores=kind)
+
+
+def _other_scale(scores: Traits) -> tuple[str, float] | None:
+    """What else than logits they could be, if they are all of one sign, and the value that stands for a half."""
+    if math.log(0.5) < scores.high <= 0 and scores.low < 0:
+        return "the logarithms of probabilities", math.log(0.5)
+    return ("percentages", 50.0) if scores.low >= 0 and 2 < scores.high <= 100 else None
 
 
 def _with_units(answers: Answers, ours: Traits, theirs: Traits) -> Answers:

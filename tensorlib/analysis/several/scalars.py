@@ -16,7 +16,6 @@ from tensorlib.semantics import names
 
 _WITHOUT_CURVES = (Role.BUFFER, Role.BIAS, Role.TARGET, Role.GRADIENT, Role.OPTIMIZER, Role.BOOKKEEPING)
 _FIRST = ("loss", "eval loss", "eval accuracy", "accuracy", "gradient_norm", "learning_rate")
-_TIME_FOLDER = re.compile(r"^[0-9]{9,}\.[0-9]+/")  # add_hparams makes one.
 _LOWER_IS_BETTER = re.compile(r"\b(loss|error|err|perplexity|ppl|mae|mse|rmse|wer|cer|fid|nll)\b")
 _HIGHER_IS_BETTER = re.compile(
     r"\b(acc|accuracy|f|auc|auroc|m?iou|dice|map|precision|recall|bleu|rouge|psnr|ssim|reward|top)\b"
@@ -40,7 +39,7 @@ def scalars_of(run: Run) -> dict[str, Scalar]:
     found: dict[str, Scalar] = {}
     every = sorted(_each(run), key=lambda one: (names.usual_name(one[1].name) != one[1].name, -len(one[1].steps)))
     for mode, scalar in every:
-        own, usual = _TIME_FOLDER.sub("", scalar.name), names.usual_name(scalar.name)
+        own, usual = names.without_time(scalar.name), names.usual_name(scalar.name)
         phase = "eval " if mode in ("eval", "predict") or names.speaks_of_evaluation(own) else ""
         if usual and phase + usual not in found:
             found[phase + usual] = scalar

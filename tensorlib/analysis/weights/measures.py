@@ -49,7 +49,7 @@ def outlier_channels(weight: Tensor, limits: Thresholds) -> list[int]:
     alive = largest[largest > dead_limit(largest, limits)]
     if not alive.size:
         return []
-    far = np.flatnonzero(largest >= limits[OUTLIER_RATIO] * np.sort(alive)[(alive.size - 1) // 2])
+    far = np.flatnonzero(largest >= limits[OUTLIER_RATIO] * float(np.sort(alive)[(alive.size - 1) // 2]))
     return [int(channel) for channel in far[np.argsort(-largest[far], kind="stable")]]
 
 

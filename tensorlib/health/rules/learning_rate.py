@@ -16,6 +16,7 @@ from tensorlib.health.training import Audit, Facts
 STEP_RATIO_HIGH = Threshold("step_ratio_high", 0.2)
 STEP_RATIO_LOW = Threshold("step_ratio_low", 3e-4)
 _EARLY_STEPS = 20
+_OVERWRITTEN = 0.3  # Of its size, that a trained weight has moved.
 
 
 def _main_group(audit: Audit) -> Facts:
@@ -42,7 +43,7 @@ def _rate_text(group: Facts) -> str:
 def learning_rate(evidence: Evidence) -> Iterator[Finding]:
     if evidence.loss is None or not (evidence.training.audits or evidence.moved is not None):
         raise LacksData(f"{RECORDING}, or a loss and weights at several steps")
-    found = filter(None, (judge(evidence) for judge in (_ends_early, _too_high, _too_low)))
+    found = filter(None, (judge(evidence) for judge in (_ends_early, _too_high, _overwrites, _too_low)))
     yield from sorted(found, key=lambda finding: finding.severity == "note")[:1]
 
 
@@ -86,6 +87,23 @@ def _too_high(evidence: Evidence) -> Finding | None:
         f"Lower it{lower}, or warm up to it.",
         source=group.get("source"),
         evidence={"learning_rate": group.get("lr"), "update_ratio": first.update_ratio},
+    )
+
+
+def _overwrites(evidence: Evidence) -> Finding | None:
+    """A rate that would suit fresh weights can wipe out what trained ones knew."""
+    loss, moved, rates = evidence.loss, evidence.moved, evidence.training.curve("learning_rate")
+    if loss is None or not loss.is_at_chance or (moved or 0) < _OVERWRITTEN or not rates or evidence.looks_fresh:
+        return None
+    step = max(rates, key=rates.__getitem__)
+    return warning(
+        loss.name,
+        step,
+        f"The learning rate of {number(rates[step], 3)} is too high for trained weights. The typical one has moved by "
+        f"{moved:.0%} of its size, where a fine-tune usually moves it by a few percent, and the loss is no better than "
+        "chance.",
+        f"Lower it to about {number(rates[step] * 0.01 / (moved or 1), 1)}.",
+        evidence={"learning_rate": rates[step], "moved": moved},
     )
 
 

@@ -42,10 +42,13 @@ def departing(parts: Mapping[str, Outline], limits: Thresholds) -> Iterator[Find
     settings = {name: parts[name].settings for name in trained}
     named = set()
     for label, courses in (("loss", trained), ("evaluation loss", held_out)):
-        for name, step, own, usual in _departures(courses, limits[ODD_SPREADS]):
+        departures = list(_departures(courses, limits[ODD_SPREADS]))
+        odd = {name for name, *_ in departures}
+        ordinary = [theirs for name, theirs in settings.items() if name not in odd]
+        for name, step, own, usual in departures:
             if name not in named:
                 named.add(name)
-                differing = _differing(name, settings)
+                differing = _differing(settings[name], ordinary)
                 yield Finding(
                     "odd-run",
                     "warning" if own > usual else "note",
@@ -56,7 +59,7 @@ def departing(parts: Mapping[str, Outline], limits: Thresholds) -> Iterator[Find
                     f"{number(own, 3)} where they have about {number(usual, 3)}.",
                     advice=f"It differs in {listing(differing, 4)}."
                     if differing
-                    else "No recorded setting differs. Compare its data and its code with the others'.",
+                    else "No recorded setting sets it apart. Compare its data and its code with the others'.",
                     mode=courses[name].mode,
                     worker=courses[name].worker,
                     run=name,
@@ -108,15 +111,12 @@ def _first_step_apart(name: str, courses: Mapping[str, Course], start: float, st
     return int(own.steps[part][np.argmax(gaps * np.sign(gaps.mean()) >= abs(gaps.mean()))])
 
 
-def _differing(name: str, settings: Mapping[str, Mapping[str, Setting]]) -> list[str]:
-    """Those that fewer than half of the other runs share with it. The rarest come first."""
-    own, found = settings[name], []
-    for key in members.differing(list(settings.values())):
-        counts = Counter(theirs.get(key) for other, theirs in settings.items() if other != name)
-        if key not in own or members.is_a_seed(key) or 2 * counts[own[key]] >= counts.total():
-            continue
-        values = [value for value, _ in counts.most_common() if value not in (None, own[key])]
-        most = "the others" if len(values) == 1 and not counts[own[key]] else "others"
-        theirs = listing(values, 3) if values else "none"
-        found.append((counts[own[key]], len(values), f"{key} ({own[key]}, where {most} have {theirs})"))
-    return [text for _, _, text in sorted(found, key=lambda one: one[:2])]
+def _differing(own: Mapping[str, Setting], ordinary: list[Mapping[str, Setting]]) -> list[str]:
+    """Those that no ordinary run shares with it. The ones on which the others agree come first."""
+    found = []
+    for key in members.differing([own, *ordinary]):
+        counts = Counter(theirs.get(key) for theirs in ordinary)
+        if key in own and not members.is_a_seed(key) and not counts[own[key]]:
+            values = [value for value, _ in counts.most_common() if value is not None]
+            found.append((len(values), f"{key} ({own[key]}, where the others have {listing(values, 3) or 'none'})"))
+    return [text for _, text in sorted(found, key=lambda one: one[0])]

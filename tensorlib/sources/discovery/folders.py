@@ -67,9 +67,9 @@ def _stranger(tree: Tree, path: str) -> Skipped:
 
 def _lone_file(file: File) -> Contents:
     contents = Contents()
-    is_a_table = file.path.lower().endswith(tables.SUFFIXES)
+    is_a_text = file.path.lower().endswith((*tables.SUFFIXES, ".json", ".jsonl"))
     if file.path == histories.TRAINER_STATE or (
-        is_a_table and histories.is_a_history(file.path, sorting.start_of(file.tree, file.path))
+        is_a_text and histories.is_a_history(file.path, sorting.start_of(file.tree, file.path))
     ):
         curves.add(contents, file.tree, [file.path])
         return contents

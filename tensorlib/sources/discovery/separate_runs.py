@@ -14,6 +14,7 @@ _PART = re.compile(
     r"|train(ing)?|val(id(ation)?)?|eval|test",
     re.IGNORECASE,
 )
+_HISTORY = re.compile(r"/(metrics|history|progress|log|train(ing)?_log)\.(csv|jsonl)$|/history\.json$")
 
 
 def runs_in(tree: Tree) -> list[str]:
@@ -58,7 +59,7 @@ def _counts(path: str) -> bool:
 
 
 def _is_a_history(path: str) -> bool:
-    return path.endswith((f"/{histories.TRAINER_STATE}", "/metrics.csv"))
+    return path.endswith(f"/{histories.TRAINER_STATE}") or _HISTORY.search(path) is not None
 
 
 def _is_a_step(folder: str) -> bool:

@@ -19,7 +19,12 @@ _CLUTTER = re.compile(
     r"|docx|pptx)$",
     re.IGNORECASE,
 )
-_NAMES = re.compile(r"(slurm|nohup|vocab|classes|class_names|merges|dict|words)[^/]*$", re.IGNORECASE)
+_NAMES = re.compile(r"(?<![a-z])(slurm|nohup|vocab|classes|class_names|merges|dict|words)[^/]*$", re.IGNORECASE)
+_LOG_OR_DUMP = re.compile(
+    r"(?<![a-z])(logs?|hist(ory)?|metrics|loss(es)?|scalars|out(puts?)?|preds?|predictions|logits|weights|embeddings?)"
+    r"(?![a-z])[^/]*\.jsonl?$",
+    re.IGNORECASE,
+)
 _OF_SAMPLES = re.compile(
     r"(?<![a-z])(images?|imgs?|inputs?|rgb|masks?|labels?|gt|targets?|ground_?truth|annotations?|preds?|predictions?"
     r"|outputs?|depths?|seg|segmentations?)(?![a-z])[^/]*(/(train|val|test)[^/]*)?$",
@@ -42,6 +47,10 @@ def is_clutter(path: str) -> bool:
     return _CLUTTER.search(path) is not None or known.is_clutter(path)
 
 
+def may_be_a_log(path: str) -> bool:
+    return path.lower().endswith(tables.SUFFIXES) or _LOG_OR_DUMP.search(path) is not None
+
+
 def is_of_samples(folder: str) -> bool:
     return _OF_SAMPLES.search(folder) is not None
 
@@ -59,7 +68,7 @@ def sort(tree: Tree, paths: list[str], is_all: bool) -> Sorted:
             pictures.append(path)
         elif posixpath.basename(path) == histories.TRAINER_STATE:
             found.histories.append(path)
-        elif path.lower().endswith(tables.SUFFIXES) and not _NAMES.search(path):
+        elif may_be_a_log(path) and not _NAMES.search(path):
             texts.append(path)
         else:
             found.left_out.append(tree.counted_apart(path))
@@ -88,11 +97,19 @@ def _sort_texts(tree: Tree, paths: list[str], found: Sorted) -> None:
             return start
         if histories.is_a_history(path, start):
             return found.histories
-        count = tables.numbers_in(start)
+        is_a_table = path.lower().endswith(tables.SUFFIXES)
+        count = tables.numbers_in(start) if is_a_table else 0
         # A lone number, such as a seed or the latest step, is a note unless it was written step by step.
-        if count > 1 or tables.is_of_results(path, start) or (count and steps.places([path])[path].step is not None):
+        if count > 1 or (count and steps.places([path])[path].step is not None):
+            return found.tensors
+        if is_a_table and tables.is_of_results(path, start):
             return found.tensors
         tree.forget(path)
+        if tables.is_mostly_fractions(start):
+            name = tree.name_of(path)
+            return Skipped(name, f"{name} holds numbers in a form that isn't read. Save them with numpy.save.")
+        if not is_a_table:
+            return tree.counted_apart(path)
         return tree.counted_apart(path, "is no table of numbers alone. Opened by itself, it shows any that it has")
 
     for path, kind in zip(paths, tree.each(kind_of, paths), strict=True):

@@ -5,6 +5,7 @@ from tensorlib.sources.formats.record import Format, Items
 from tensorlib.sources.io.trees import File
 
 _UNPACK = "Unpack it, and open what it holds"
+_RESAVE = "Save it as PNG or .npy"
 # Where a mark lies, the mark, what such a file is, and what to do.
 _MARKS = (
     (0, b"MATLAB 5.0", "a MATLAB file of before version 7.3", "Save it with -v7.3, or from scipy.io.loadmat as .npz"),
@@ -13,6 +14,9 @@ _MARKS = (
     (0, b"CDF\1", "a NetCDF 3 file", "Save it as NetCDF 4"),
     (4, b"TFL3", "a TensorFlow Lite model", "Open the model that it was converted from"),
     (4, b"ET12", "an ExecuTorch program", "Open the .pt2 that it was made from"),
+    (0, b"II*\0", "a TIFF picture", _RESAVE),
+    (0, b"MM\0*", "a TIFF picture", _RESAVE),
+    (0, b"v/1\1", "an OpenEXR picture", _RESAVE),
     (257, b"ustar", "a tar archive", _UNPACK),
     (0, b"\x28\xb5\x2f\xfd", "compressed with Zstandard", _UNPACK),
     (0, b"\x04\x22\x4d\x18", "compressed with LZ4", _UNPACK),

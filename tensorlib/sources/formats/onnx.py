@@ -40,6 +40,7 @@ _LAYOUTS = {
     **dict.fromkeys(["ConvTranspose", "Gemm", "QGemm"], Layout.IN_OUT),
     **dict.fromkeys(["MatMul", "MatMulInteger", "QLinearMatMul", "DynamicQuantizeMatMul"], Layout.LAST_IN_OUT),
 }
+_PARAMETERS = (".weight", ".bias", ".running_mean", ".running_var")
 _LEAST_LISTED = 8  # An operator's shorter list of floats is taken for settings.
 
 
@@ -94,6 +95,11 @@ def _body(file: File, constants: list[_Constant], steps: list[Message], depth: i
             name = step.text(2) if is_constant else f"{step.text(3) or step.text(2)}@{key}"
             constants += _in_attribute(file, name, attribute, is_constant)
             subgraphs += [*attribute.messages(6), *attribute.messages(11)]
+    # PyTorch's exporter stores equal parameters once, and gives the others their names with Identity nodes.
+    stored = dict(constants)
+    for node in computation:
+        if node.operation == "Identity" and node.inputs[0] in stored and node.outputs[0].endswith(_PARAMETERS):
+            constants.append((node.outputs[0], stored[node.inputs[0]]))
     uses, labels = _uses(computation), dict(_labels(steps, computation))
     first_uses = {name: at for at, node in reversed(list(enumerate(computation))) for name in node.inputs}
     items: list[Entry | Skipped] = []

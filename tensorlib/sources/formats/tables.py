@@ -1,16 +1,20 @@
 """Numbers in text files, as numpy.savetxt, pandas and spreadsheets write them."""
 
 import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorlib.core.data import Array
-from tensorlib.core.entry import Entry, Omission, Skipped
+from tensorlib.core.entry import Entry, Omission, Skipped, entry_in
 from tensorlib.core.errors import NoTensorsError, SourceError
 from tensorlib.core.meaning import Role
 from tensorlib.core.text import listing
+from tensorlib.semantics.names import words_of
 from tensorlib.semantics.roles import guess_role
 from tensorlib.sources.formats.record import Format, Items
 from tensorlib.sources.io import delimited, limits
@@ -25,6 +29,7 @@ _MOST_TITLE_LINES = 10
 _NUMBER = re.compile(
     r"[-+−]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan(?:\(\w*\))?|inf(?:inity)?)", re.IGNORECASE
 )
+_ID = re.compile(r".*\bid|(image|sample|passenger|row)id|idx|index|(file|image) ?(name|path)?|name|path")
 _WHOLE = re.compile(r"\s*[-+]?[0-9]{1,18}\s*")
 
 
@@ -47,10 +52,21 @@ def numbers_in(sample: str) -> int:
     return 0 if None in counts[start:] or start > len(counts) / 2 else sum(filter(None, counts))
 
 
+def is_mostly_fractions(sample: str) -> bool:
+    """As a printed array or a list of word vectors is."""
+    words = re.findall(r"[^\s,;:\[\]{}()]+", sample)
+    fractions = sum(bool(_NUMBER.fullmatch(word)) and not _WHOLE.fullmatch(word) for word in words)
+    return fractions >= max(0.8 * len(words), 16)
+
+
 def is_of_results(path: str, sample: str) -> bool:
     """Whether a table that has text as well is one of outputs: by its header, or by being mostly fractions."""
     header, *lines = [re.split(r"[,;\t]", line) for line in sample.splitlines()[:20]] or [[]]
-    is_named = len(header) > 1 and Role.PREDICTION in {guess_role(cell) for cell in header if len(cell) < 30}
+    roles = [guess_role(cell) if len(cell) < 30 else Role.UNKNOWN for cell in header]
+    # A column of targets in words may as well be a list of class names.
+    first = zip(roles, lines[0] if lines else (), strict=False)
+    has_targets = any(role is Role.TARGET and _NUMBER.fullmatch(cell.strip()) for role, cell in first)
+    is_named = len(header) > 1 and (Role.PREDICTION in roles or has_targets)
     cells = [cell.strip() for line in lines[:-1] or lines for cell in line if len(line) == len(header)]
     fractions = sum(bool(_NUMBER.fullmatch(cell)) and not _WHOLE.fullmatch(cell) for cell in cells)
     is_dump = len(lines) > 10 or guess_role(path.rpartition(".")[0]) is not Role.UNKNOWN
@@ -77,12 +93,26 @@ def _entries(file: File) -> Items:
         yield Entry("", whole, note=f"{note} {doubt}".strip(), is_incidental=True)
     if doubt:
         yield Skipped(f"{file.name}/first line", f"{file.name}: {doubt}", kind=Omission.HARMLESS)
+    facts = _row_ids({**dict(zip(names, values.T, strict=False)), **text_columns})
     for at, name in enumerate(names):
         if len(names) + len(text_columns) > 1 and guess_role(name) in (Role.TARGET, Role.PREDICTION):
-            yield _column(blob, name, values[:, at], at)
+            yield replace(_column(blob, name, values[:, at], at), facts=facts)
     for name, cells in text_columns.items():
         left_out = file.without(name, "is a column of text, and is left out.", Omission.HARMLESS)
-        yield with_texts(left_out, name, blob, (len(cells),), cells.copy)
+        item = with_texts(left_out, name, blob, (len(cells),), cells.copy)
+        if entry := entry_in(item):
+            entry.facts = facts
+        yield item
+
+
+def _row_ids(columns: Mapping[str, Array | list[str]]) -> dict[str, object]:
+    """Checksums that tell whether another table has the same rows in another order."""
+    name = next((name for name in columns if _ID.fullmatch(words_of(name))), None)
+    if name is None:
+        return {}
+    ids = [str(one).removesuffix(".0") for one in columns[name]]
+    as_saved, in_order = (zlib.crc32("\n".join(own).encode(errors="replace")) for own in (ids, sorted(ids)))
+    return {"row_ids": {"column": name, "as_saved": as_saved, "sorted": in_order}}
 
 
 def _column(blob: Blob, name: str, values: Array, at: int) -> Entry:

@@ -12,6 +12,8 @@ from tensorlib.core.errors import SourceError
 _BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _STATED = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n', re.IGNORECASE)
 _MISSING = re.compile(r"|na|n/a|#n/a|#[a-z/0]+[!?]|null|none|[-+]?nan\(\w*\)", re.IGNORECASE)
+# A script that writes a tensor without calling item() leaves this.
+_WRAPPED = re.compile(r"(?:tensor|tf\.Tensor|np\.float[0-9]+)\(\[?([^,\[\]()]+)\]?(?:, \w+=.*)?\)")
 _DECIMAL_COMMA = re.compile(r"[-+−]?[0-9]*,[0-9]+(e[-+]?[0-9]+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+−]?[1-9][0-9]{0,2},[0-9]{3}")
 SAMPLE_LINES = 200
@@ -87,6 +89,7 @@ class Sheet:
     def number(self, cell: str) -> float | None:
         """NaN for a missing value, and None for text."""
         cell = cell.strip().replace("−", "-")
+        cell = wrapped[1] if (wrapped := _WRAPPED.fullmatch(cell)) else cell
         try:
             return float(cell.replace(",", ".") if self._has_decimal_commas else cell)
         except ValueError:

@@ -85,7 +85,7 @@ def entries(file: File, root: Any, operations: int, rebuild: Rebuild) -> list[En
 
 def _plain(file: File, name: str, value: Any) -> Iterator[Entry | Skipped]:
     if isinstance(value, float) and math.isnan(value):
-        if guess_role(name) is Role.LOSS:
+        if guess_role(name) is Role.LOSS or name.rpartition("/")[2].isdigit():  # A number is a step, not a setting.
             yield Entry(name, Held(np.array(value), (file.blob,)), is_incidental=True)
         else:  # Such as the marker for missing values that scikit-learn keeps.
             yield file.without(name, "is a lone NaN, which is taken for a setting.", Omission.HARMLESS)

@@ -29,10 +29,13 @@ Result = TypeVar("Result")
 Permit = Callable[[str], bool]  # Whether a resolved path or a URL may be read.
 
 
+_TOOLS_FOLDERS = ("__MACOSX", "__pycache__", "node_modules", "site-packages")
+
+
 def is_hidden(name: str) -> bool:
     if name == ".metadata":  # The index of a distributed checkpoint.
         return False
-    return name.startswith(".") or name.endswith(".tmp") or name in ("__MACOSX", "__pycache__", "node_modules")
+    return name.startswith(".") or name.endswith(".tmp") or name in _TOOLS_FOLDERS
 
 
 def on_disk(path: str) -> str:

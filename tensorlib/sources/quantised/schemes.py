@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -247,7 +247,10 @@ def scaled(stored: Stored) -> Real | None:
     order = stored.part(f"{weight}_g_idx")
     scale, zero = (one and spread_over(codes.shape, one, axis, likely, order) for one in (scales, zeros))
     assert scale is not None
-    return stored.real(affine(codes, scale, zero), f"{codes.dtype} with scales", (ending, ""))
+    real = stored.real(affine(codes, scale, zero), f"{codes.dtype} with scales", (ending, ""))
+    if weight.endswith("_Transposed") and real.data and len(codes.shape) == 2:  # onnxruntime turns a Gemm's weight.
+        return replace(real, data=turned(real.data), ending=(f"_Transposed{ending}", ""), layout=Layout.OUT_IN)
+    return real
 
 
 def packed_module(stored: Stored) -> Real | None:

@@ -15,7 +15,8 @@ function draw(component) {
   }
   // Without a side, the cards share the width of the row.
   const flow = element(root, "div", side ? "flow" : "grid filled"), most = Math.max(1, ...cards.map((card) => card.panels.length));
-  if (!side) flow.style.gridTemplateColumns = `repeat(${most > 1 ? "auto-fit" : "auto-fill"}, minmax(min(${most > 1 ? 115 * most : 122}px, 100%), 1fr))`;
+  const hasText = cards.some((card) => !card.panels.length && card.caption.length > 30);
+  if (!side) flow.style.gridTemplateColumns = `repeat(${most > 1 ? "auto-fit" : "auto-fill"}, minmax(min(${most > 1 ? 115 * most : hasText ? 240 : 122}px, 100%), 1fr))`;
   cards.forEach(({ title, panels, caption, top, right }, at) => {
     const card = element(flow, "div", at === selected ? "card selected" : "card");
     makePickable(component, card, at);
@@ -28,7 +29,7 @@ function draw(component) {
       Object.assign(element(panel, "img"), { src: `data:image/png;base64,${png}`, alt: name }, side && { width: side });
       if (panels.length > 1) element(panel, "div", "muted wrapped", name);
     }
-    if (caption) element(card, "div", panels.length ? "wrapped" : "", caption);
+    if (caption) element(card, "div", panels.length || hasText ? "wrapped" : "", caption);
     for (const [name, chance] of top) {
       const line = element(card, "div", "row chance"), share = 100 * (chance ?? 0);
       line.style.background = `linear-gradient(90deg, #2f86c155 ${share}%, transparent ${share}%)`;
