@@ -76,15 +76,15 @@ def measure(folder):
             page.goto(f"{url}/#histograms")
             yield page.wait_for_selector("vz-histogram-timeseries path.outline")
 
-    times, moves = {start: [] for start in (ours, very_first, bare, tensorboard)}, {}
+    times, moves = {start: [] for start in (ours, very_first, bare, tensorboard)}, {ours: [], bare: []}
     with chromium() as browser:
         for attempt, start in itertools.product(range(9), times):
             time.sleep(1)  # The last server and its page are still being cleared away.
             page, started = new_page(browser), time.perf_counter()
             for _ in start(page):
                 times[start].append(time.perf_counter() - started)
-                if attempt == 0 and start in (ours, bare):
-                    moves[start] = slider_milliseconds(page)
+                if attempt < 3 and start in moves:
+                    moves[start].append(slider_milliseconds(page))
             page.context.close()
     mine, first, plain, board = map(statistics.median, times.values())
     yield (
@@ -93,4 +93,5 @@ def measure(folder):
         f"{mine / board:.2f}× TensorBoard ({board:.2f} s)",
     )
     yield "launch with nothing compiled", f"{first:.2f} s"
-    yield "slider", f"{moves[ours] / moves[bare]:.2f}× a bare page ({moves[ours]:.0f} and {moves[bare]:.0f} ms)"
+    mine, plain = map(statistics.median, moves.values())
+    yield "slider", f"{mine / plain:.2f}× a bare page ({mine:.0f} and {plain:.0f} ms)"

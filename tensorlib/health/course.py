@@ -64,6 +64,10 @@ class Course:
         return (1 - self.late / self.chance) / self.learnable if self.chance and not self.chases else None
 
     @property
+    def has_learnt(self) -> bool:
+        return (self.progress or 0) > 0.5
+
+    @property
     def starts_high(self) -> bool:
         return bool(self.chance and self.first > 3 * self.chance)
 

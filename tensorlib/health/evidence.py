@@ -215,10 +215,9 @@ class Evidence(Readings):
         # Weights that have hardly moved can't have learnt anything by heart, so such a fall is slow learning.
         if loss.is_still_falling and 1e-3 < (self.moved or 0) < 0.3:
             return False
-        has_converged = (loss.progress or 0) > 0.5
         is_early = loss.steps[-1] - loss.steps[0] < 2 * LEAST_STEPS and not self.is_inert
         return (loss.is_at_chance and not is_early) or (
-            loss.is_flat and loss.is_long and self.is_inert and not has_converged
+            loss.is_flat and loss.is_long and self.is_inert and not loss.has_learnt
         )
 
     @cached_property

@@ -168,7 +168,7 @@ def test_a_fine_tune_that_wipes_out_its_weights_blames_the_rate(rate, is_blamed,
         optimizer = torch.optim.Adam(model.parameters(), rate)
         for _ in range(60):
             optimizer.zero_grad()
-            functional.cross_entropy(model(torch.randn(16, 32)), torch.randint(3, (16,))).backward()
+            functional.cross_entropy(model(torch.randn(128, 32)), torch.randint(3, (128,))).backward()
             optimizer.step()
     messages = [finding.message for finding in tensorlib.check(tensorlib.open(tmp_path))]
     assert any("too high for trained weights" in message for message in messages) == is_blamed

@@ -61,9 +61,12 @@ def loss_diverged(evidence: Evidence) -> Iterator[Finding]:
 )
 def loss_stalled(evidence: Evidence) -> Iterator[Finding]:
     loss = _course(evidence.loss, 5)
-    has_converged = (loss.progress or 0) > 0.5
     if evidence.has_stalled or (
-        loss.is_flat and not has_converged and not loss.is_still_falling and not loss.chases and loss.divergence is None
+        loss.is_flat
+        and not loss.has_learnt
+        and not loss.is_still_falling
+        and not loss.chases
+        and loss.divergence is None
     ):
         level = f", and chance is {number(loss.chance, 3)}" if loss.chance else ""
         message = (
