@@ -170,6 +170,15 @@ def test_curves_alone_have_no_suspect(tmp_path):
     assert found.summary == ["They hold only curves, which differ from step 0 on: Loss/train."]
 
 
+def test_a_final_metric_is_named_without_the_time_it_was_written_at(tmp_path):
+    for side, accuracy in enumerate([0.5, 0.9]):
+        with SummaryWriter(tmp_path / str(side)) as writer:
+            writer.add_scalar("loss", 1.0, 0)
+            writer.add_hparams({"seed": side}, {"hparam/accuracy": accuracy})
+    found = tensorlib.compare(*(tensorlib.open(tmp_path / side) for side in "01"))
+    assert found.summary[0] == "They hold only curves, which differ from step 0 on: hparam/accuracy."
+
+
 def test_a_loss_that_has_not_fallen_gets_no_all_clear(tmp_path, cli):
     sweeps.board(tmp_path, np.full(60, 0.69))
     assert cli("check", tmp_path).out.startswith("No warning, but the loss hasn't fallen so far.")

@@ -9,12 +9,13 @@ from tensorlib.analysis.compare.result import Comparison, Pair, is_in_another_la
 from tensorlib.core.meaning import Role
 from tensorlib.core.tensor import dequantising_remark
 from tensorlib.core.text import listing, number, plural
+from tensorlib.semantics.names import without_time
 
 
 def summary(found: Comparison, judgement: Judgement, paired: Pairing) -> list[str]:
     own = {pair.name: pair for pair in reversed(found.pairs) if pair.step == found.step}
     if paired.has_only_scalars and not judgement.is_rounding:
-        names = list(dict.fromkeys(pair.label for pair in found.pairs if not pair.close))
+        names = list(dict.fromkeys(without_time(pair.label) for pair in found.pairs if not pair.close))
         said = f"They hold only curves, which differ from step {found.step:,} on: {listing(names, 4)}."
         return [said, *_methods(found, paired)]
     return [_headline(found, judgement, own), *_details(found, judgement, own), *_methods(found, paired)]
