@@ -6,8 +6,9 @@ BIN := .venv/bin
 run: .venv/.app
 	$(BIN)/streamlit run app.py $(if $(RUN),-- $(RUN))
 
+# The browser tests are few and long. In their own order they come first, so neither worker is left idle at the end.
 test: .venv/.dev .venv-smdebug/.ready chromium nginx
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 quick: .venv/.dev
 	$(BIN)/pytest -n 2 -m "not slow"

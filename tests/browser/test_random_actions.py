@@ -2,6 +2,7 @@
 
 import os
 import random
+from functools import cache
 
 import pytest
 from playwright.sync_api import expect
@@ -80,6 +81,12 @@ def test_random_actions(seed, page, url, browser):
     rng, stranger = random.Random(seed), new_page(browser)
     controls = all_controls(visit(page, f"{url}/histograms?run=demo:healthy"))
     earlier, done = [], []
+
+    # A cold load costs more than the action does, and one URL needs only one.
+    @cache
+    def cold_load(address):
+        return values(all_controls(visit(stranger, address))), view_of(stranger)
+
     for _ in range(ACTIONS):
         address, query, before, luck = page.url, parameters(page), values(controls), rng.random()
         if luck < 0.1 and earlier:
@@ -104,7 +111,5 @@ def test_random_actions(seed, page, url, browser):
         if done[-1] != "Back" and page.url != address:
             earlier.append((address, before))
 
-        visit(stranger, page.url)
-        assert values(all_controls(stranger)) == values(controls), done
-        assert view_of(stranger) == view_of(page), done
+        assert cold_load(page.url) == (values(controls), view_of(page)), done
     stranger.context.close()
