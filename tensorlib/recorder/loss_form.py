@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from tensorlib.analysis.batches import Form
-from tensorlib.recorder.loss_graph import NEAR, is_model_output, nodes_behind, operation_of, saved_by
+from tensorlib.recorder.loss_graph import NEAR, is_built_in_loss, is_model_output, nodes_behind, operation_of, saved_by
 
 Link = dict[str, Any]
 
@@ -101,9 +101,7 @@ class Term:
 def terms_of(losses: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> list[Term]:
     """Those of torch's loss functions, or else one that was written by hand in a usual way."""
     nodes = nodes_behind(losses, NEAR, into_models=True)
-    built_in = [
-        term for node in nodes if "Loss" in node.name() or "Entropy" in node.name() if (term := _built_in(node))
-    ]
+    built_in = [term for node in nodes if is_built_in_loss(node) and (term := _built_in(node))]
     return built_in or list(islice(filter(None, (_by_hand(node, nodes, outputs) for node in nodes[:12])), 1))
 
 

@@ -51,6 +51,10 @@ def operation_of(node: Any) -> str:
     return _operation_named(node.name())
 
 
+def is_built_in_loss(node: Any) -> bool:
+    return "Loss" in node.name() or "Entropy" in node.name()
+
+
 def is_model_output(node: Any) -> bool:
     return node is not None and _MODEL_OUTPUT in node.metadata
 
@@ -92,7 +96,7 @@ def target_of(losses: Sequence[torch.Tensor]) -> torch.Tensor | None:
 
 
 def _first_target(nodes: Sequence[Any]) -> torch.Tensor | None:
-    targets = (saved_by(node, "target") for node in nodes if "Loss" in node.name() or "Entropy" in node.name())
+    targets = (saved_by(node, "target") for node in nodes if is_built_in_loss(node))
     return next((target for target in targets if target is not None), None)
 
 
