@@ -14,13 +14,15 @@ with toolbar():
     findings.report_button(view)
 
 # The first time, findings are drawn last, though they come first: they need every step, and the table only one.
-top, curves, layer_map = st.empty(), st.container(), st.container()
-is_ready = findings.is_ready(view)
-if is_ready:
-    with top.container(), explaining():
+# Later they get no placeholder, which would blank the earlier cards until the new ones are drawn.
+placeholder = None
+if findings.is_ready(view):
+    with st.container(), explaining():
         findings.cards(view)
 else:
-    top.info("Checking the run…", icon=":material/hourglass_top:")
+    placeholder = st.empty()
+    placeholder.info("Checking the run…", icon=":material/hourglass_top:")
+curves, layer_map = st.container(), st.container()
 
 if view.tensors:
     overview.table(view)
@@ -28,8 +30,8 @@ else:
     nothing_here("No tensor matches.")
 with curves:
     overview.curves(view)
-if not is_ready:
-    with top.container(), explaining():
+if placeholder:
+    with placeholder.container(), explaining():
         findings.cards(view)
 with layer_map, explaining():
     if subjects := depth.subjects(view):

@@ -6,6 +6,15 @@ from tests.support.app import app, drag_across, main_of, parameters, settle, unt
 
 expect.set_options(timeout=60_000)
 
+# A gap may last for only a frame or two, so every change of the page is looked at.
+WATCH_FOR_GAPS = """main => {
+    window.gaps = new Set();
+    new MutationObserver(() => {
+        if (!main.textContent.includes("NaN first appears")) gaps.add("findings");
+        if (!main.querySelector("[data-testid=stDataFrame]")) gaps.add("table");
+    }).observe(main, {childList: true, subtree: true});
+}"""
+
 
 def test_a_sweep_opens_on_its_runs_follows_them_and_leads_to_compare(page, tmp_path):
     with app(sweeps.sweep(tmp_path)) as server:
@@ -30,8 +39,11 @@ def test_findings_stay_on_screen_while_a_busy_run_is_checked_again(page, url, tm
 
     save(0)
     expect(main_of(visit(page, f"{url}/?run={tmp_path}"))).to_contain_text("NaN first appears")
+    expect(main_of(page).get_by_test_id("stDataFrame")).to_be_attached()
+    main_of(page).evaluate(WATCH_FOR_GAPS)
     for step in range(1, 25):
         save(step)
         page.wait_for_timeout(300)
         assert "NaN first appears" in main_of(page).inner_text()
     expect(main_of(page)).to_contain_text("Tensors at step 24")
+    assert page.evaluate("[...gaps]") == []

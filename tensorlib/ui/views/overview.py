@@ -1,5 +1,6 @@
 """A whole run at a glance: the table, the curves and the map."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -29,18 +30,19 @@ def table(view: View) -> None:
         page = controls.page_of("table_page", len(view.tensors), show.MOST_ROWS, "rows")
     tensors = view.tensors[page.start : page.stop]
     built = partial(of_layers.tensor_table, tensors, len(view.tensors), view.step)
-    slot = st.empty()
+    slot = None  # A placeholder blanks the earlier table, so it is made only when there is something to put in it.
     found: list[Sketched | Skipped] = []
     for batch in batches(tensors, _BATCH_VALUES, _BATCH_TENSORS):
         arguments = batch, of_layers.SPARKLINE, False, cached.PROGRESS
         # Names and shapes show at once, and the statistics fill in.
         if len(batch) < len(tensors) and cached.peek(series.sketched, *arguments) is None:
+            slot = slot or st.empty()
             with slot:
                 show.draw(built(found), "tensors")
         stage = len(found) / len(tensors), (len(found) + len(batch)) / len(tensors)
         found += cached.get(series.sketched, *arguments, doing="Reading tensors", stage=stage)
     ticked = next((at for at, tensor in enumerate(tensors) if tensor.name == params.get("tensor")), None)
-    with slot:
+    with slot or nullcontext():
         show.figure(
             built(found),
             "tensors",
