@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -119,6 +120,37 @@ def test_a_schedule_s_plan_and_calls(tmp_path):
     first, second = last(tmp_path, "schedules")
     assert (first.kind, first.length, first.calls, first.updates) == ("CosineAnnealingLR", 40, 3, 12)
     assert (second.mode, second.calls, second.first_metric, second.last_metric) == ("max", 3, 0, 0.5)
+
+
+@pytest.mark.parametrize(("in_epochs", "calls"), [(True, 3), (False, 12)])
+def test_a_scheduler_that_is_told_its_position(in_epochs, calls, tmp_path, monkeypatch):
+    class Scheduler:
+        """It has the interface of timm's, which would need torchvision here."""
+
+        def __init__(self, optimizer):
+            self.optimizer, self.t_in_epochs, self.t_initial, self.warmup_t = optimizer, in_epochs, 20, 2
+
+        def get_cycle_length(self):
+            return self.t_initial
+
+        def _get_values(self, position, on_epoch):
+            return [0.1] if on_epoch == self.t_in_epochs else None
+
+        def step(self, epoch):
+            self._get_values(epoch, on_epoch=True)
+
+        def step_update(self, updates):
+            self._get_values(updates, on_epoch=False)
+
+    with recording(tmp_path):
+        monkeypatch.setitem(sys.modules, "timm.scheduler.scheduler", SimpleNamespace(Scheduler=Scheduler))
+        scheduler = Scheduler(optimizer := torch.optim.SGD((model := mlp()).parameters(), 0.1))
+        for update in range(1, 13):
+            fit(model, optimizer, 1)
+            scheduler.step_update(update)
+            scheduler.step(update // 4)
+    (plan,) = last(tmp_path, "schedules")
+    assert (plan.kind, plan.length, plan.warm_up, plan.calls, plan.updates) == ("Scheduler", 20, 2, calls, 12)
 
 
 def test_each_term_of_a_loss_is_a_curve(tmp_path):

@@ -24,7 +24,7 @@ def forecast(
     parts = {id(part) for scheduler in calls for part in getattr(scheduler, "_schedulers", ())}
     outermost = [scheduler for scheduler in calls if id(scheduler) not in parts]
     if len(outermost) != 1:
-        raise Untestable("there are several schedulers" if outermost else "no scheduler of torch's was made")
+        raise Untestable("there are several schedulers" if outermost else "no scheduler was made")
     scheduler = outermost[0]
     if isinstance(scheduler, ReduceLROnPlateau):
         raise Untestable("it follows a metric")

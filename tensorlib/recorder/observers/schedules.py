@@ -14,6 +14,7 @@ from tensorlib.recorder import events
 from tensorlib.recorder.observers.observer import Context, Observer
 from tensorlib.recorder.pytorch.hooks import innermost_optimizer
 from tensorlib.recorder.pytorch.source_lines import calling_line
+from tensorlib.recorder.pytorch.timm_schedulers import SteppedView
 
 _MOST_SCHEDULERS = 8
 
@@ -91,6 +92,7 @@ def _whole(value: object) -> int | None:
 
 def plan_of(scheduler: Any) -> Schedule:
     settings, kind = dict(vars(scheduler)), type(scheduler).__name__
+    kind = scheduler.kind if isinstance(scheduler, SteppedView) else kind
     # Hugging Face's schedules are functions, to which their lengths are bound.
     function = next(iter(settings.get("lr_lambdas") or ()), None)
     if keywords := getattr(function, "keywords", None):

@@ -443,6 +443,7 @@ def _install(patches: Patches) -> None:
 
     def made(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         _watch_deepspeed()
+        library_hooks.watch_timm(patches, _notify)
         _notify(lambda listener: listener.optimizer_made(optimizer))
 
     patches.wrap(modules, "_has_any_global_hook", lambda _: has_other_hooks)

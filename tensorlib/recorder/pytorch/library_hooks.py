@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from tensorlib.recorder.pytorch import timm_schedulers
 from tensorlib.recorder.pytorch.patches import Function, Patches, subclasses_of
 
 _MODEL_LIBRARIES = ("transformers.", "peft.", "diffusers.", "huggingface_hub.", "sentence_transformers.")
@@ -118,6 +119,11 @@ def _watch_schedulers(patches: Patches, notify: Notify) -> None:
 
     patches.wrap(lr_scheduler._enable_get_lr_call, "__enter__", watched_enter)
     patches.wrap(lr_scheduler.ReduceLROnPlateau, "step", watched_plateau)
+    watch_timm(patches, notify)
+
+
+def watch_timm(patches: Patches, notify: Notify) -> None:
+    timm_schedulers.watch(patches, lambda view: notify(lambda listener: listener.scheduler_stepped(view, None)))
 
 
 def _watch_model_classes(patches: Patches, notify: Notify) -> None:

@@ -27,7 +27,7 @@ def schedule(evidence: Evidence) -> Iterator[Finding]:
     """Compare each scheduler's calls with its plan and with the optimizer's updates.
 
     A scheduler is stepped too often, too seldom or never for its plan; its warm-up never ends; it is made anew before
-    it has run; or a plateau has the wrong mode. It needs a recording, with one of torch's or Hugging Face's schedulers.
+    it has run; or a plateau has the wrong mode. It needs a recording, with a scheduler of torch, Hugging Face or timm.
     """
     training = evidence.training
     schedules, rates = training.last(lambda facts: facts.schedules), training.log.usual("train", "learning_rate")
@@ -102,6 +102,10 @@ def _made_anew(schedules: list[Schedule]) -> Fault | None:
     )
 
 
+def _is_of_timm(plan: Schedule) -> bool:
+    return plan.kind.endswith("LRScheduler")
+
+
 def _stepped(plan: Schedule) -> str:
     return (
         f"{plan.kind} is stepped {plural(plan.calls, 'time')}{at_line(plan.source)} in {plural(plan.updates, 'update')}"
@@ -125,7 +129,10 @@ def _too_often(plan: Schedule, idle: float) -> Fault | None:
     )
     if is_per_batch and (is_cycling or (idle > _IDLE_SHARE and (is_overrun or plan.length is None))):
         advice = "Count its length in updates, over all epochs, or step it once an epoch."
-        return f"{_stepped(plan)}{planned}.{resting or ' Past its end, the rate climbs again.'}", advice
+        beyond = (
+            " The rest of the run is past its end." if _is_of_timm(plan) else " Past its end, the rate climbs again."
+        )
+        return f"{_stepped(plan)}{planned}.{resting or beyond}", advice
     return None
 
 
@@ -134,7 +141,9 @@ def _too_seldom(plan: Schedule, is_over: bool) -> Fault | None:
     if not plan.calls and is_over:
         return (
             f"{plan.kind} is made{at_line(plan.source)} and never stepped.",
-            "Call scheduler.step() after each update or epoch.",
+            "Call step(epoch) if it has t_in_epochs, and otherwise step_update(updates). It ignores the other call."
+            if _is_of_timm(plan)
+            else "Call scheduler.step() after each update or epoch.",
         )
     is_per_epoch = plan.updates > _PER_EPOCH * max(plan.calls, 1)
     # A plan that is as long as the run's updates was counted in them.
