@@ -105,6 +105,19 @@ def test_values_and_masks_are_scored_too(cli, tmp_path):
         )
 
 
+def test_targets_that_only_an_iou_uses(cli, tmp_path):
+    model, pictures, masks = nn.Conv2d(1, 3, 1), torch.randn(6, 1, 20, 20), torch.randint(3, (6, 20, 20))
+    with recording(tmp_path):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        functional.cross_entropy(model(pictures), masks).backward()
+        optimizer.step()
+        with torch.no_grad():
+            guesses = model(pictures).argmax(1)
+        ious = [((guesses == c) & (masks == c)).sum() / ((guesses == c) | (masks == c)).sum() for c in range(3)]
+    metrics = cli("score", tmp_path, "--mode", "eval", "--json").json["metrics"]
+    assert metrics["miou"] == pytest.approx(float(sum(ious)) / 3)
+
+
 def test_two_evaluations_of_one_step_stay_apart(tmp_path):
     with recording(tmp_path):
         fit(model := mlp(), torch.optim.SGD(model.parameters(), 0.1), 3)

@@ -24,6 +24,7 @@ _USES: dict[str, Use] = {
     **dict.fromkeys(["eq", "__eq__", "ne", "__ne__"], "equality"),
     **dict.fromkeys(["sub", "__sub__", "__rsub__"], "difference"),
 }
+_OVERLAPS = ("__and__", "logical_and", "bitwise_and", "mul", "__mul__")
 _LAYOUT_FROM_OTHERS = ("view_as", "expand_as", "reshape_as", "type_as", "to")  # Only their first operand has values.
 
 
@@ -74,11 +75,12 @@ def _are_chosen_from(scores: torch.Tensor, classes: torch.Tensor) -> bool:
 
 
 class TargetSearch:
-    """One thread's search. It follows the tensors that are computed from the outputs, and holds none of them."""
+    """One thread's search. It follows the tensors that are computed from the outputs, and holds none for long."""
 
     def __init__(self, report: Callable[[Match], None]) -> None:
         self._report, self._calls = report, 0
         self._derived = WeakIdKeyDictionary()
+        self._class_masks = WeakIdKeyDictionary()  # The labels behind each result of `labels == 3`.
         self.listed_integers = 0  # How many predicted ids the script has taken out as lists, as one does for a text.
 
     def start(self, outputs: Mapping[str, torch.Tensor]) -> None:
@@ -104,8 +106,15 @@ class TargetSearch:
             return
         operands = all_tensors(call.args[:1] if call.name in _LAYOUT_FROM_OTHERS else [call.args, call.kwargs])
         names = [self._derived.get(operand) for operand in operands]
+        is_with_a_number = call.name in ("eq", "__eq__") and len(operands) == 1
+        if is_with_a_number and isinstance(call.result, torch.Tensor) and not operands[0].is_floating_point():
+            self._class_masks[call.result] = operands[0]
         if (name := next(filter(None, names), None)) is None:
             return
+        # An IoU or a Dice score is counted class by class, as in `(predicted == 3) & (target == 3)`.
+        if call.name in _OVERLAPS and names.count(None) == 1 and all(mask in self._class_masks for mask in operands):
+            prediction, target = (self._class_masks[mask] for mask in (operands if names[0] else operands[::-1]))
+            self._report(Match("equality", name, prediction, target, -100, False))
         if call.name == "tolist" and operands[0].dtype is torch.int64:
             self.listed_integers += operands[0].numel()
         for result in all_tensors(call.result):
