@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import tensorlib
+from tensorlib.analysis.detection import scenes
 from tensorlib.core.selection import Selection
 from tensorlib.figures import colours, finding_figures
 from tests.support.files import save_all
@@ -286,6 +287,29 @@ def test_a_hugging_face_detector(unit, cli, tmp_path):
     scores = output.logits.softmax(2)[..., :-1].amax(2).ravel()
     assert tensorlib.open(tmp_path).read("output/scores") == pytest.approx(scores.numpy(), rel=1e-5)
     assert [cli("score", tmp_path, "--mode", mode, "--json").json["samples"] for mode in ("train", "eval")] == [4, 4]
+
+
+@pytest.mark.parametrize("frame", [(32, 32), (16, 24)], ids=["padded by the processor", "padded afterwards"])
+def test_shares_are_of_the_frame_that_the_processor_states(frame, tmp_path):
+    from transformers import YolosConfig, YolosForObjectDetection
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    model = YolosForObjectDetection(YolosConfig(image_size=[32, 32], num_detection_tokens=5, num_labels=2, **sizes))
+    (height, width), mask = frame, torch.zeros(2, 32, 32, dtype=torch.long)
+    mask[:, :16, :24] = 1
+    box = torch.tensor([[8 / width, 6 / height, 8 / width, 4 / height]])
+    labels = [{"class_labels": torch.tensor([1]), "boxes": box, "size": torch.tensor(frame)} for _ in range(2)]
+    batch = {"pixel_values": torch.randn(2, 3, 32, 32), "pixel_mask": mask, "labels": labels}
+    with recording(tmp_path):
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+        model(**batch).loss.backward()
+        optimizer.step()
+        with torch.no_grad():
+            model.eval()(**batch)
+
+    for mode in "train", "eval":
+        targets = scenes.scenes_in(Selection(tensorlib.open(tmp_path), mode=mode), scenes.Choice()).targets
+        assert targets.corners == pytest.approx(np.array([[4, 4, 12, 8]] * 2))
 
 
 @pytest.mark.parametrize(("spoilt", "words"), [([0], "1 of the 6 boxes"), (range(6), "are in pixels")])

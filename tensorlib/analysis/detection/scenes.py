@@ -231,10 +231,18 @@ def _size_of(picture: Picture | None) -> tuple[float, float]:
     return width, height
 
 
+def _is_stated_size(tensor: Tensor) -> bool:
+    return tensor.name.endswith("/size") and tensor.shape == (2,)
+
+
 def _recorded_sizes(tensors: Sequence[Tensor]) -> Iterator[tuple[str, tuple[float, float]]]:
     """A recording keeps pictures smaller than they were, and a batch may pad them."""
-    for tensor in (tensor for tensor in tensors if tensor.has_values):
-        if tensor.name == "image_sizes" and tensor.shape[1:] == (2,):
+    # Where Hugging Face's processor states the frame of a picture's boxes, that has the last word.
+    for tensor in sorted((tensor for tensor in tensors if tensor.has_values), key=_is_stated_size):
+        if _is_stated_size(tensor):
+            height, width = tensor.data.read().tolist()
+            yield tensor.name.split("/")[-2], (width, height)
+        elif tensor.name == "image_sizes" and tensor.shape[1:] == (2,):
             yield from ((str(key), (width, height)) for key, (height, width) in enumerate(tensor.data.read().tolist()))
         elif tensor.name.endswith("pixel_mask") and len(tensor.shape) == 3:
             masks = enumerate(tensor.data.read() != 0)

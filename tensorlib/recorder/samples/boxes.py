@@ -51,16 +51,18 @@ def predicted_boxes(outputs: Mapping[str, torch.Tensor], module: nn.Module) -> l
 
 
 def pictures_in(inputs: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
-    """Return each picture as (channels, height, width), without what pads it."""
+    """Return each picture as (channels, height, width), cut to the frame that its boxes are shares of."""
     batch = next((tensor for tensor in inputs.values() if tensor.ndim == 4), None)
     if batch is None:
         return [tensor for name, tensor in inputs.items() if tensor.ndim == 3 and not name.endswith("masks")]
+    # Hugging Face's processors state that frame. It takes in the padding if they padded the boxes' pictures too.
+    sizes = [tensor.tolist() for name, tensor in inputs.items() if name.endswith("/size") and tensor.shape == (2,)]
     masks = inputs.get("input/pixel_mask")
-    if masks is None or masks.shape[1:] != batch.shape[2:]:
-        return list(batch)
-    return [
-        picture[:, : int(mask[:, 0].sum()), : int(mask[0].sum())] for picture, mask in zip(batch, masks, strict=False)
-    ]
+    if len(sizes) != len(batch):
+        if masks is None or masks.shape[1:] != batch.shape[2:]:
+            return list(batch)
+        sizes = [[mask[:, 0].sum(), mask[0].sum()] for mask in masks]
+    return [picture[:, : int(height), : int(width)] for picture, (height, width) in zip(batch, sizes, strict=False)]
 
 
 def _copied(tensor: torch.Tensor) -> Array:
