@@ -12,13 +12,13 @@ from tensorlib.semantics.graphs import of_layers
 def empty_pages(run: Run) -> set[str]:
     tensors = [tensor for tensor in run.as_of(None) if not tensor.is_scalar]
     # The user may know a prediction among tensors that we can't place.
-    unknown = [tensor for tensor in tensors if tensor.role is Role.UNKNOWN]
+    candidates = [tensor for tensor in tensors if tensor.role is Role.UNKNOWN or tensor.role.is_model_io]
     has_something = {
         "data": review.has_samples(run) or any(saves_with_boxes(Selection(run))),
         "model": len(list(of_layers(tensors))) > 1,
         "activations": tensors,
         "weight-health": weights_among(tensors),
-        "predictions": unknown[1:] or any(tensor.role.is_model_io for tensor in tensors),
+        "predictions": candidates[1:] or any(tensor.role is Role.PREDICTION for tensor in tensors),
         "embeddings": any(len(tensor.shape) == 2 for tensor in tensors),
         "quantisation": tensors,
     }

@@ -15,6 +15,7 @@ from tensorlib.export import report
 from tensorlib.figures import finding_figures
 from tensorlib.figures.render import plain_text
 from tensorlib.health import checking
+from tensorlib.ui import offering
 from tensorlib.ui.views import findings
 from tests.support.files import save_all
 from tests.support.pages import control, opened, rerun, showing, text_of
@@ -374,3 +375,9 @@ def test_tokens_that_are_parts_of_characters_read_as_text_and_the_worst_is_named
     assert [token.text for token in shown.passages[0].readable_tokens] == [" in", " 東", "京", " w5"]
     assert "worst ' 東', at 24.1" in shown.passages[0].heading
     assert shown.most_loss == pytest.approx(20 + np.log(63))
+
+
+@pytest.mark.parametrize(("names", "is_offered"), [(["input"], False), (["logits"], True), (["a", "labels"], True)])
+def test_predictions_are_offered_only_where_there_may_be_one(names, is_offered):
+    run = tensorlib.open({name: np.ones((4, 3)) for name in names})
+    assert ("predictions" not in offering.empty_pages(run)) == is_offered
