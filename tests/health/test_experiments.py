@@ -54,6 +54,11 @@ def test_a_batch_that_is_drawn_at_random_is_fitted_even_at_a_low_rate(tmp_path):
     assert line.ys[-1] < 0.2 * line.ys[0]
 
 
+def test_layers_that_wait_to_be_unfrozen_are_no_fault(tmp_path):
+    findings = tensorlib.check(dry_run(early_bugs.unfreezing_gradually, (), tmp_path / "run"))
+    assert (alarms(findings), [finding.severity for finding in findings if finding.rule == "frozen"]) == ([], ["note"])
+
+
 @pytest.mark.parametrize("harm", early_bugs.HARMS)
 def test_a_checkpoint_survives(harm, tmp_path):
     (checkpoint := tmp_path / "models/best.safetensors").parent.mkdir()

@@ -201,6 +201,17 @@ def without_a_loader():
         optimizer.step()
 
 
+def unfreezing_gradually():
+    (x, y), model = table(), mlp(nn.Identity())
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for step in range(1000):
+        model[0].requires_grad_(step >= 60)
+        rows = torch.randint(2000, (32,))
+        optimizer.zero_grad()
+        functional.cross_entropy(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+
+
 def _through_a_temporary_file(path):
     Path("new.tmp").write_bytes(b"untrained")
     Path("new.tmp").replace(path)
