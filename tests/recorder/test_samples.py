@@ -125,6 +125,19 @@ def test_most_flipped_labels_rank_at_the_top(seed, epochs, tmp_path):
     assert (note.severity, note.samples[:10]) == ("note", top[:10].tolist())
 
 
+def test_a_wrong_label_of_a_held_out_sample_is_noted(tmp_path):
+    torch.manual_seed(0)
+    x = torch.randn(384, 4)
+    y, plainest = (x[:, 0] > 0).long(), int(x[256:, 0].argmax())
+    y[256 + plainest] = 0
+    with recording(tmp_path):
+        train(model := mlp(), DataLoader(TensorDataset(x[:256], y[:256]), 16), 8, 0.5)
+        with torch.no_grad():
+            assert sum((model(x).argmax(1) == y).sum() for x, y in DataLoader(TensorDataset(x[256:], y[256:]), 32))
+    notes = [(note.split, note.samples) for note in tensorlib.check(tmp_path) if note.rule == "wrong-labels"]
+    assert notes == [("evaluation", [plainest])]
+
+
 def test_copies_are_found_within_and_across_splits(tmp_path):
     trained, held_out = table_of(64), table_of(32, 1)
     trained.tensors[0][50], held_out.tensors[0][7] = trained.tensors[0][3], trained.tensors[0][20]

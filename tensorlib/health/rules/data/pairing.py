@@ -151,25 +151,38 @@ def wrong_labels(evidence: Evidence) -> Iterator[Finding]:
     """Measure by how much another class has beaten each sample's label, on average over its visits.
 
     A model that learns most labels keeps preferring another class for some samples, by this margin in log-probability.
-    It is a note. It needs a recording.
+    Of a held-out sample, it must be as sure as it usually is when right. It is a note. It needs a recording.
     """
-    samples = evidence.samples
+    samples, margin = evidence.samples, evidence.limits[WRONG_LABEL_MARGIN]
     split = samples.training
     if split.info.target_kind != "class":
         raise MissingData("a recording of a classifier")
-    rows = _disputed(split, evidence.limits[WRONG_LABEL_MARGIN])
+    if evidence.training.dry_run.is_cut_short or (samples.training_accuracy or 0) <= _LEARNT_ACCURACY:
+        return
+    rows = _disputed(split, margin)
     # In the first epochs, a hard sample is disputed as much as a wrong one.
-    rows = rows[split.samples["visits"][rows] >= _LEAST_VISITS]
-    is_early = evidence.training.dry_run.is_cut_short
-    if len(rows) and not is_early and (samples.training_accuracy or 0) > _LEARNT_ACCURACY:
-        indices = [name for row in rows[:5].tolist() if (name := split.path_of(row) or split.index_of(row)) is not None]
-        yield samples.finding(
-            split,
-            f"The model learns most labels, and keeps preferring another class for {len(rows):,} of "
-            f"{plural(len(split), 'sample')}" + (f", first of all {listing(indices, 5)}." if indices else "."),
-            "Look at them on the Data page, and correct or drop those that are mislabelled.",
-            rows,
-            severity="note",
-            source=None,
-            evidence={"samples": len(rows)},
-        )
+    if len(rows := rows[split.samples["visits"][rows] >= _LEAST_VISITS]):
+        yield _suspects(samples, split, rows, "The model learns most labels, and keeps preferring another class for")
+    for test in samples.evaluated:
+        margins = test.split.samples["suspicion"]
+        is_classified = test.split.info.target_kind == "class" and (test.last.accuracy or 0) > _LEARNT_ACCURACY
+        if is_classified and (margins < 0).any() and not samples.is_mostly_training(test.split):
+            usual = -float(np.median(margins[margins < 0]))
+            if len(rows := _disputed(test.split, max(margin, usual))):
+                yield _suspects(
+                    samples, test.split, rows, f"In {test.split.name}, the model is sure of another class for"
+                )
+
+
+def _suspects(samples: Samples, split: Split, rows: Array, opening: str) -> Finding:
+    names = [name for row in rows[:5].tolist() if (name := split.path_of(row) or split.index_of(row)) is not None]
+    return samples.finding(
+        split,
+        f"{opening} {len(rows):,} of {plural(len(split), 'sample')}"
+        + (f", first of all {listing(names, 5)}." if names else "."),
+        "Look at them on the Data page, and correct or drop those that are mislabelled.",
+        rows,
+        severity="note",
+        source=None,
+        evidence={"samples": len(rows)},
+    )
