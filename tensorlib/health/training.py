@@ -147,8 +147,9 @@ class Training:
 
     @cached_property
     def is_adversarial(self) -> bool:
-        """Return whether several optimizers minimise separate losses, as in a GAN or an actor and its critic."""
-        return self.latest is not None and self.latest.counts.turns >= _LEAST_TURNS
+        """Return whether optimizers take turns, as in a GAN or an actor and its critic, or a gradient is reversed."""
+        takes_turns = self.latest is not None and self.latest.counts.turns >= _LEAST_TURNS
+        return takes_turns or bool(self.last(lambda facts: facts.reverses_gradients))
 
     @cached_property
     def is_weighted_by_rewards(self) -> bool:

@@ -881,7 +881,13 @@ def test_a_reported_bug_is_named(name, tmp_path):
     assert_leads_and_is_proven(run, REPORTED[name].rules)
 
 
-@pytest.mark.parametrize("name", ["yield_uncertainty", "pruned_and_rewound", "digits_lottery_ticket", "digit_vae"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("yield_uncertainty", "pruned_and_rewound", "digits_lottery_ticket", "digit_vae"),
+        *("domain_adversarial", "test_time_adapted_digits"),
+    ],
+)
 def test_an_unusual_recipe_is_quiet(name, tmp_path):
     run = tensorlib.open(reports.record(REPORTED[name].script, tmp_path / "fixed", is_fixed=True))
     assert alarms(tensorlib.check(run)) == []
@@ -898,6 +904,12 @@ def test_an_unusual_recipe_is_quiet(name, tmp_path):
 def test_prompts_at_generation_are_compared_with_training_s_rows(name, rule, words, tmp_path):
     run = tensorlib.open(reports.record(REPORTED[name].script, tmp_path / "bug", is_fixed=False))
     assert words in assert_leads_and_is_proven(run, [rule]).message
+
+
+def test_truncation_cites_the_line_that_sets_the_length(tmp_path):
+    run = tensorlib.open(reports.record(REPORTED["tool_picker"].script, tmp_path / "bug", is_fixed=False))
+    number = int(assert_leads_and_is_proven(run, ["truncation"]).source.partition(":")[2])
+    assert "MAX_LENGTH =" in REPORTED["tool_picker"].script.read_text().splitlines()[number - 1]
 
 
 def test_checkpoints_in_a_recording_s_folder_are_listed_and_no_fault(tmp_path):

@@ -35,6 +35,10 @@ class Code(Observer):
         if not self._has_environment:
             self._has_environment = True
             self.writer.write_settings({"environment": _environment(*sorted(sys.modules.keys() & set(_LIBRARIES)))})
+            # The line that cuts texts has run long before the first step, so it is looked for in the source.
+            files = (file for file, _ in source_lines.stack())
+            if self.context.special_tokens and (limits := source_lines.length_limits(files)):
+                self.report(lambda: Facts(length_limits=limits))
         self._report()
 
     def on_training_ending(self, event: events.TrainingEnding) -> None:

@@ -12,6 +12,7 @@ from tensorlib.recorder.observers.discards import Discards
 from tensorlib.recorder.observers.evaluation_results import EvaluationResults
 from tensorlib.recorder.observers.evaluations import Evaluations
 from tensorlib.recorder.observers.fixed_samples import FixedSamplePredictions
+from tensorlib.recorder.observers.gradient_reversal import GradientReversal
 from tensorlib.recorder.observers.graphs import Graphs
 from tensorlib.recorder.observers.layer_outputs import LayerOutputs
 from tensorlib.recorder.observers.layer_settings import LayerSettings
@@ -37,6 +38,6 @@ OBSERVERS: tuple[type[Observer], ...] = (
     *(EvaluationResults, Evaluations, Detections, Samples, LossTermCurves, Graphs),
     # What the rules need.
     *(Counter, ParameterMovement, OptimizerSettings, GradientClearing, Discards, Loading, WeightHistory, Schedules),
-    *(LossForm, Batches, Modes, PassOperations, InputDependence, DetachedLayers, LayerSettings),
+    *(LossForm, Batches, Modes, PassOperations, InputDependence, DetachedLayers, LayerSettings, GradientReversal),
     Code,
 )

@@ -3,6 +3,7 @@
 import ast
 import dis
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ OURS = f"{Path(__file__).parents[2]}{os.sep}"
 _MACHINERY = (OURS, f"{Path(torch.__file__).parent}{os.sep}", "<frozen")
 _LIBRARIES = tuple({f"{sysconfig.get_path(kind)}{os.sep}" for kind in ("stdlib", "purelib", "platlib")})
 _NOT_TENSORS = ("self", "math", "np", "numpy", "wandb", "logger", "logging", "accelerator", "run")
+_LENGTH_LIMIT = re.compile(r"max_?(\w+_)?len(gth)?|cutoff_len|block_size", re.IGNORECASE)
 
 Line = tuple[str, int]  # A file and a line's number.
 
@@ -85,11 +87,28 @@ def _as_source(line: Line) -> str:
 
 def only_call_of(function: str, files: Iterable[str]) -> str | None:
     """Return the line that calls a function of this name, if the files have exactly one."""
-    lines = set()
-    for file in set(filter(is_the_users, files)):
-        with suppress(OSError, SyntaxError, ValueError):
-            for node in ast.walk(ast.parse(Path(file).read_bytes())):
-                called = node.func if isinstance(node, ast.Call) else None
-                if isinstance(called, ast.Attribute) and called.attr == function:
-                    lines |= set() if ast.unparse(called.value) in _NOT_TENSORS else {(file, called.end_lineno or 0)}
+    lines = {
+        (file, node.func.end_lineno or 0)
+        for file, node in _syntax_of(files)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == function
+        if ast.unparse(node.func.value) not in _NOT_TENSORS
+    }
     return _as_source(lines.pop()) if len(lines) == 1 else None
+
+
+def length_limits(files: Iterable[str]) -> dict[int, str]:
+    """Return the lines that set something like `max_length`, by its value. One that isn't written out has 0."""
+    limits: dict[int, Line] = {}
+    for file, node in _syntax_of(files):
+        match node:
+            case ast.keyword(arg=str(name), value=value) | ast.Assign(targets=[ast.Name(id=name)], value=value):
+                if _LENGTH_LIMIT.fullmatch(name):
+                    length = value.value if isinstance(value, ast.Constant) else 0
+                    limits.setdefault(length if isinstance(length, int) else 0, (file, node.lineno))
+    return {length: _as_source(line) for length, line in limits.items()}
+
+
+def _syntax_of(files: Iterable[str]) -> Iterator[tuple[str, ast.AST]]:
+    for file in sorted(set(filter(is_the_users, files))):
+        with suppress(OSError, SyntaxError, ValueError):
+            yield from ((file, node) for node in ast.walk(ast.parse(Path(file).read_bytes())))

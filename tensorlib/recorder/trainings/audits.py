@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tensorlib.recorder import events
 from tensorlib.recorder.network.known_optimizers import KnownOptimizer
 
-_MOST_ACCUMULATED = 64
+_MOST_ACCUMULATED, _MOST_STAGES = 64, 4
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Audits:
         self._every, self._publish = every, publish
         self._audit: _Audit | None = None
         self._next, self._has_seen_an_update = 0, False
+        self._stages: list[KnownOptimizer] = []
 
     def is_due(self, steps: int) -> bool:
         return steps >= self._next
@@ -43,6 +44,10 @@ class Audits:
 
     def updating(self, known: KnownOptimizer) -> None:
         self._has_seen_an_update = True
+        if len(self._stages) < _MOST_STAGES and known not in self._stages:
+            self._stages.append(known)
+            # A new optimizer begins another stage of the training, which may be over before the next audit.
+            self._next = self._next if self._audit else 0
         if self._audit:
             self._audit.has_update = True
             self._audit.optimizers = list(dict.fromkeys([*self._audit.optimizers, known]))

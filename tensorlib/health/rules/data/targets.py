@@ -297,9 +297,11 @@ def _whole_rows_ignored(samples: Samples) -> Finding | None:
     rows = rows[texts.samples["length"][rows] > 1]
     if len(rows) < max(LEAST_ROWS, _MANY_ROWS * len(texts)):
         return None
+    cut_rows = np.intersect1d(rows, review.cut_rows(texts))
+    cut = f"only {len(cut_rows):,} of them were" if len(cut_rows) else "they weren't"
     return samples.finding(
         texts,
-        f"{len(rows):,} of {plural(len(texts), 'row')} have all their labels ignored, though they weren't cut short.",
+        f"{len(rows):,} of {plural(len(texts), 'row')} have all their labels ignored, though {cut} cut short.",
         "Check how the answer is found in each row. A marker or a length that doesn't match often masks all of it.",
         rows,
         basis=EXACT,

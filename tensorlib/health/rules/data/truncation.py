@@ -44,6 +44,7 @@ def truncation(evidence: Evidence) -> Iterator[Finding]:
     is_hurt = samples.predicts_tokens or evidence.outcome <= Outcome.MEDIOCRE
     is_harmful = is_unlabelled or (is_hurt and len(rows) >= evidence.limits[CUT_SHARE] * len(texts))
     unlabelled = f", and {len(empty):,} of them have no label left" if len(empty) else ""
+    limits = evidence.training.last(lambda facts: facts.length_limits) or {}
     yield samples.finding(
         texts,
         f"{len(rows):,} of {plural(len(texts), 'row')} are cut at {lengths.max():,} tokens{unlabelled}.",
@@ -51,6 +52,7 @@ def truncation(evidence: Evidence) -> Iterator[Finding]:
         rows,
         severity="warning" if is_harmful else "note",
         basis=EXACT,
+        source=limits.get(int(lengths.max())) or limits.get(0) or texts.info.source,
         evidence={"cut": len(rows), "without_labels": len(empty), "length": int(lengths.max())},
     )
 

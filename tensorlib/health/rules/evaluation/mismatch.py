@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tensorlib.analysis.samples import review
 from tensorlib.core.facts import InputStats
 from tensorlib.core.samples import Split
 from tensorlib.core.selection import Threshold
@@ -16,11 +17,13 @@ from tensorlib.health.outcome import LEAST_BATCH_SIZE
 from tensorlib.health.rule import RuleKind, at_line, rule, warning
 from tensorlib.health.rules.data.input_scale import float_inputs, input_statistics
 from tensorlib.health.rules.evaluation import preparation
+from tensorlib.health.samples import Evaluated
 from tensorlib.health.tensor_statistics import MissingData
 
 MISMATCH_RATIO = Threshold("mismatch_ratio", 1.7)
 _LEAST_VALUES = 64
 _OUTSIDE_SHARE = 0.75
+_SAME_DOMAIN = 0.1  # Of the distance between the two splits' means and standard deviations.
 _RANGE_MARGIN = 1.3  # The standard deviation must lie outside the training batches' range by this factor.
 _HARMLESS_LOSS_RATIO = 1.1  # An evaluation loss within this multiple of the training loss shows no harm.
 
@@ -45,8 +48,22 @@ def evaluation_mismatch(evidence: Evidence) -> Iterator[Finding]:
         tests = samples.require_evaluated(samples.held_out_as_fed)
         if evidence.loss and evidence.loss.has_moving_target:
             tests = [test for test in tests if _is_beyond(samples.training, test.split)]
+        tests = [test for test in tests if not _is_adapted_to(evidence, test)]
         differences = (preparation.difference(samples, test, evidence.limits[MISMATCH_RATIO]) for test in tests)
         yield from list(filter(None, differences))[:1]
+
+
+def _is_adapted_to(evidence: Evidence, test: Evaluated) -> bool:
+    """Inputs that the model is then trained on without labels are a second domain's."""
+    (mean, std), (our_mean, our_std) = review.moments_of(test.split), review.moments_of(evidence.samples.training)
+    if mean is None or std is None or our_mean is None or our_std is None:
+        return False
+    gap = math.dist((mean, std), (our_mean, our_std))
+    return any(
+        math.dist((mean, std), (batch.input.mean, batch.input.std)) < _SAME_DOMAIN * gap
+        for step, batch in evidence.batches
+        if (step or 0) > test.rounds[0][0] and batch.target is None and batch.input and batch.input.is_measured
+    )
 
 
 def _is_beyond(training: Split, split: Split) -> bool:
