@@ -1,24 +1,23 @@
 """Compares the steps before a resume with those after it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from tensorlib.analysis.timeline import weights_events
-from tensorlib.core.facts import WeightsEvent
-from tensorlib.core.log import Curve
 from tensorlib.core.selection import Threshold
 from tensorlib.core.text import number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, LIKELY, Finding
 from tensorlib.health.rule import RuleKind, at_line, rule, warning
+from tensorlib.health.rules.checkpoints.across_a_resume import JUMP, WINDOW, Resume, Sides, is_a_jump
 from tensorlib.health.rules.checkpoints.history import is_learnt, names_text
 from tensorlib.health.tensor_statistics import MissingData
 
 SETBACK_SHARE = Threshold("setback_share", 0.3)
-_WINDOW, _LEAST_STEPS = 10, 20
-_RATE_JUMP = 1.5
+_NEAR_CHANCE = 0.8
 _LOAD_THE_SCHEDULER = "Save and load the scheduler's state dict, after making the scheduler."
 _MOST_RESUMES = 8  # A model that is loaded more often is a federated client, or is swapped with its average.
 
@@ -39,181 +38,122 @@ def resume(evidence: Evidence) -> Iterator[Finding]:
     """
     history = weights_events(evidence.training.log.facts())
     starts = [
-        (step, event, history[place - 1][1] if place else None)
+        Resume(evidence, step, event, history[place - 1][1] if place else None)
         for place, (step, event) in enumerate(history)
         if event.use == "trained"
     ]
-    if len({step for step, *_ in starts}) < 2 and not any(event.has_optimizer_state for _, event, _ in starts):
+    if len({start.step for start in starts}) < 2 and not any(start.has_optimizer_state for start in starts):
         raise MissingData("a recording of a training that is resumed")
     if len(starts) <= _MOST_RESUMES:
-        loads = [(step, event, before if before and before.use == "loaded" else None) for step, event, before in starts]
         checks = _forgotten_weights, _discontinuity, _forgotten_schedule
-        findings = filter(None, (check(evidence, *start) for start in loads for check in checks))
+        findings = filter(None, (check(start) for start in starts for check in checks))
         yield from sorted(findings, key=lambda finding: finding.severity == "note")[:1]
 
 
-def _around(curve: Curve, step: int, width: int) -> tuple[float, float] | None:
-    values = curve.values.astype(float)
-    before, after = values[curve.steps < step][-width:], values[curve.steps >= step][:width]
-    return (float(np.mean(before)), float(np.mean(after))) if len(before) and len(after) else None
+def _discontinuity(start: Resume) -> Finding | None:
+    if not start.has_both_sides:
+        return None
+    return _restarted_schedule(start) or _partly_loaded(start) or _forgotten_optimizer(start) or _set_back(start)
 
 
-def _forgotten_weights(evidence: Evidence, step: int, start: WeightsEvent, load: WeightsEvent | None) -> Finding | None:
-    loss = evidence.loss
+def _forgotten_weights(start: Resume) -> Finding | None:
+    loss, step = start.evidence.loss, start.step
     first = loss.value_at(step) if loss else None
-    if load or not start.has_optimizer_state or loss is None or first is None:
+    if start.load or not start.has_optimizer_state or loss is None or first is None:
         return None
     earlier = loss.values[loss.steps < step]
     # Weights may also come in ways that aren't seen, and the loss then shows that they are trained.
-    level = float(earlier[0] + earlier[-_WINDOW:].mean()) / 2 if len(earlier) else 0.8 * (loss.chance or np.inf)
-    if first < level or evidence.training.audits[0].step > step:
+    level = float(earlier[0] + earlier[-WINDOW:].mean()) / 2 if len(earlier) else _NEAR_CHANCE * (loss.chance or np.inf)
+    if first < level or start.evidence.training.audits[0].step > step:
         return None
     message = (
         f"Training starts at step {step:,} with a restored optimizer and weights that weren't loaded. The loss is "
         f"back at {number(first, 3)}."
     )
-    return warning(
-        "loss",
-        step,
-        message,
-        "Load the model's state dict too.",
-        basis=EXACT,
-        source=start.source,
-        evidence={"loss": first},
-    )
+    return _warning(start, message, "Load the model's state dict too.", basis=EXACT, evidence={"loss": first})
 
 
-def _forgotten_schedule(
-    evidence: Evidence, step: int, start: WeightsEvent, load: WeightsEvent | None
-) -> Finding | None:
+def _forgotten_schedule(start: Resume) -> Finding | None:
     """Where the steps before weren't recorded, a restored optimizer still has the rate that they ended with."""
-    rates, noted = evidence.training.log.usual("train", "learning_rate"), evidence.training.noted(lambda f: f.schedules)
+    rates, noted = start.rates, start.evidence.training.noted(lambda facts: facts.schedules)
     plan = next((plans[-1] for _, plans in noted if plans), None)
-    if not start.has_optimizer_state or plan is None or plan.first_position or len(rates) < 2 or rates.steps[0] < step:
+    if not start.has_optimizer_state or plan is None or plan.first_position:
+        return None
+    if len(rates) < 2 or rates.steps[0] < start.step or not rates.values[0] or not is_a_jump(*rates.values[:2]):
         return None
     before, after = rates.values[:2].tolist()
-    if max(before, after) <= _RATE_JUMP * min(before, after) or not before:
-        return None
-    source = (load or start).source
     message = (
-        f"At the resume{at_line(source)}, the optimizer goes on but the schedule starts again: the rate goes from "
-        f"{number(before, 3)} to {number(after, 3)}."
+        f"At the resume{at_line(start.source)}, the optimizer goes on but the schedule starts again: the rate goes "
+        f"from {number(before, 3)} to {number(after, 3)}."
     )
     rates_around = {"rate_before": before, "rate_after": after}
-    return warning("loss", step, message, _LOAD_THE_SCHEDULER, basis=LIKELY, source=source, evidence=rates_around)
+    return _warning(start, message, _LOAD_THE_SCHEDULER, basis=LIKELY, evidence=rates_around)
 
 
-def _is_a_new_stage(evidence: Evidence, step: int, start: WeightsEvent, load: WeightsEvent | None) -> bool:
-    """A new optimizer rightly starts on weights that were rewound to their first values, or on other data."""
-    if start.has_optimizer_state:
-        return False
-    if load and all(group.origin and group.origin.step is None for group in load.groups):
-        return True
-    if not evidence.samples.has_training:
-        return False
-    samples = evidence.samples.training.samples
-    earlier, later = samples[samples["first_step"] < step], samples[samples["last_step"] >= step]
-    had_come_round = len(earlier) > 0 and np.mean(earlier["visits"] > 1) > 1 / 2
-    return bool(had_come_round and np.isin(later["content"], earlier["content"]).mean() < 1 / 2)
-
-
-def _discontinuity(evidence: Evidence, step: int, start: WeightsEvent, load: WeightsEvent | None) -> Finding | None:
-    training = evidence.training
-    losses, rates = training.log.usual("train", "loss"), training.log.usual("train", "learning_rate")
-    loss, earlier, later = (
-        _around(losses, step, _WINDOW),
-        rates.values[rates.steps < step],
-        rates.values[rates.steps >= step],
-    )
-    # The first rate is the one that the optimizer was made or restored with. The scheduler sets the second.
-    rate = (float(earlier[-1]), float(later[:2][-1])) if len(earlier) and len(later) else None
-    if loss is None or step - losses.steps[0] < _LEAST_STEPS or _is_a_new_stage(evidence, step, start, load):
+def _restarted_schedule(start: Resume) -> Finding | None:
+    if not (start.rate and start.has_optimizer_state):
         return None
-    source, learnt = (load or start).source, float(losses.values[:3].mean()) - loss[0]
-    setback = (
-        (float(losses.values[losses.steps >= step][: 4 * _WINDOW].reshape(-1)[: 4 * _WINDOW].mean()) - loss[0]) / learnt
-        if learnt > 0
-        else 0
+    if not (start.has_restarted or (start.has_jumped and start.rate.after >= start.rates.values[0])):
+        return None
+    message = (
+        f"{_at(start)}, the optimizer goes on but the schedule starts again: {_change('rate', start.rate)}, and "
+        f"{_change('loss', start.loss)}."
     )
-    moves = f"the loss goes from {number(loss[0], 3)} to {number(loss[1], 3)}"
-    before, after = (
-        next((plans[-1] for at, plans in side if plans), None)
-        for side in (
-            [pair for pair in reversed(training.noted(lambda facts: facts.schedules)) if pair[0] < step],
-            [pair for pair in reversed(training.noted(lambda facts: facts.schedules)) if pair[0] >= step],
-        )
+    rates_around = {"rate_before": start.rate.before, "rate_after": start.rate.after}
+    return _warning(start, message, _LOAD_THE_SCHEDULER, basis=EXACT, evidence=rates_around)
+
+
+def _partly_loaded(start: Resume) -> Finding | None:
+    groups = start.weights.groups
+    fresh = [group for group in groups if group.is_trained and not (group.is_constant or is_learnt(group))]
+    if not (start.load and _is_set_back(start) and fresh and any(map(is_learnt, groups))):
+        return None
+    message = (
+        f"{_at(start)}, the trained weights are loaded except for {names_text(fresh)}, and "
+        f"{_change('loss', start.loss)}."
     )
-    is_new = before is not None and after is not None and after.updates <= rates.steps[-1] - step + 1
-    has_restarted = (
-        is_new and after is not None and before is not None and after.kind == before.kind and not after.first_position
+    advice = "The data is the same, so load the whole checkpoint, with strict=True."
+    return _warning(start, message, advice, basis=LIKELY, evidence={"setback": start.setback})
+
+
+def _forgotten_optimizer(start: Resume) -> Finding | None:
+    optimizers = (optimizer for audit in start.evidence.training.audits for optimizer in audit.optimizers)
+    had_state = any(group.momentum or group.betas for optimizer in optimizers for group in optimizer.groups)
+    if not (start.load and had_state) or start.has_optimizer_state:
+        return None
+    rate = start.rate if start.has_restarted or start.has_jumped else None
+    has_risen = start.loss.after > JUMP * start.loss.before
+    is_harmful = start.has_the_same_settings and (rate is not None or _is_set_back(start) or has_risen)
+    schedule = f" and its schedule ({_change('rate', rate)})" if rate else ""
+    return _warning(
+        start,
+        f"{_at(start)}, the weights go on without the optimizer's state{schedule}, and {_change('loss', start.loss)}.",
+        "To resume, load the optimizer's state dict too" + (", and the scheduler's." if rate else "."),
+        severity="warning" if is_harmful or start.has_restored_schedule else "note",
+        basis=LIKELY,
+        evidence={"setback": start.setback},
     )
-    has_jumped = rate is not None and max(rate) > _RATE_JUMP * min(rate)
-    if rate and start.has_optimizer_state and (has_restarted or (has_jumped and rate[1] >= rates.values[0])):
-        message = (
-            f"At the resume of step {step:,}{at_line(source)}, the optimizer goes on but the schedule starts again: "
-            f"the rate goes from {number(rate[0], 3)} to {number(rate[1], 3)}, and {moves}."
-        )
-        return warning(
-            "loss",
-            step,
-            message,
-            _LOAD_THE_SCHEDULER,
-            basis=EXACT,
-            source=source,
-            evidence={"rate_before": rate[0], "rate_after": rate[1]},
-        )
-    had_state = any(
-        group.momentum or group.betas
-        for audit in training.audits
-        for optimizer in audit.optimizers
-        for group in optimizer.groups
-    )
-    is_set_back = max(setback, (loss[1] - loss[0]) / learnt if learnt > 0 else 0) > evidence.limits[SETBACK_SHARE]
-    fresh = [group for group in start.groups if group.is_trained and not (group.is_constant or is_learnt(group))]
-    if load and is_set_back and fresh and any(map(is_learnt, start.groups)):
-        message = (
-            f"At the resume of step {step:,}{at_line(source)}, the trained weights are loaded except for "
-            f"{names_text(fresh)}, and {moves}."
-        )
-        advice = "The data is the same, so load the whole checkpoint, with strict=True."
-        return warning("loss", step, message, advice, basis=LIKELY, source=source, evidence={"setback": setback})
-    if load and had_state and not start.has_optimizer_state:
-        # A second stage of training rightly starts with a new optimizer, and then has other settings.
-        is_the_same = (
-            rate is not None and (rate[1] in rates.values[:2] or not has_jumped) and (before is None) == (after is None)
-        )
-        is_harmful = is_the_same and (has_restarted or has_jumped or is_set_back or loss[1] > _RATE_JUMP * loss[0])
-        is_harmful |= after is not None and after.first_position > 0 and is_new  # Only the scheduler was restored.
-        restarted = (
-            f" and its schedule (the rate goes from {number(rate[0], 3)} to {number(rate[1], 3)})"
-            if rate and (has_restarted or has_jumped)
-            else ""
-        )
-        message = (
-            f"At the resume of step {step:,}{at_line(source)}, the weights go on without the optimizer's "
-            f"state{restarted}, and {moves}."
-        )
-        advice = "To resume, load the optimizer's state dict too" + (", and the scheduler's." if restarted else ".")
-        return warning(
-            "loss",
-            step,
-            message,
-            advice,
-            "warning" if is_harmful else "note",
-            basis=LIKELY,
-            source=source,
-            evidence={"setback": setback},
-        )
-    if is_set_back:
-        message = (
-            f"At the resume of step {step:,}{at_line(source)}, {moves}, so it isn't the same model or the same data."
-        )
-        return warning(
-            "loss",
-            step,
-            message,
-            "Check which checkpoint is loaded, and that all of it is.",
-            source=source,
-            evidence={"setback": setback},
-        )
-    return None
+
+
+def _set_back(start: Resume) -> Finding | None:
+    if not _is_set_back(start):
+        return None
+    message = f"{_at(start)}, {_change('loss', start.loss)}, so it isn't the same model or the same data."
+    advice = "Check which checkpoint is loaded, and that all of it is."
+    return _warning(start, message, advice, evidence={"setback": start.setback})
+
+
+def _is_set_back(start: Resume) -> bool:
+    return max(start.setback, start.share_lost_at(start.loss.after)) > start.evidence.limits[SETBACK_SHARE]
+
+
+def _at(start: Resume) -> str:
+    return f"At the resume of step {start.step:,}{at_line(start.source)}"
+
+
+def _change(what: str, sides: Sides) -> str:
+    return f"the {what} goes from {number(sides.before, 3)} to {number(sides.after, 3)}"
+
+
+def _warning(start: Resume, message: str, advice: str, **details: Any) -> Finding:
+    return warning("loss", start.step, message, advice, source=start.source, **details)
