@@ -18,6 +18,7 @@ from tensorlib.health.finding import EXACT, Finding
 from tensorlib.health.rule import tensor_finding
 
 _MANY = 0.01
+_WRONG_FORM_SHARE = 0.2
 
 
 def faulty_boxes(evidence: Evidence) -> list[Finding] | None:
@@ -52,7 +53,7 @@ def _faults(scenes: Scenes, tensor: Tensor, model_is_in_shares: bool | None) -> 
     for fault, is_faulty in faulty_targets(scenes).items():
         if count := int(is_faulty.sum()):
             pictures = [scenes.stems[image] for image in np.unique(targets.images[is_faulty])]
-            better = scenes.better_form(targets) if count > len(is_faulty) / 5 else None
+            better = scenes.better_form(targets) if count > _WRONG_FORM_SHARE * len(is_faulty) else None
             yield tensor_finding(
                 "warning" if count >= _MANY * len(is_faulty) else "note",
                 tensor,

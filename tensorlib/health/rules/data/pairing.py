@@ -21,11 +21,10 @@ from tensorlib.health.tensor_statistics import MissingData
 
 WRONG_LABEL_MARGIN = Threshold("wrong_label_margin", 1)
 _LEARNT_ACCURACY = 0.7
+_MISPAIRED_SHARE, _PARTED_SHARE = 0.05, 0.2
 _LEAST_SAMPLES, _LEAST_VISITS = 32, 4
-_SAME, _MOVED = (
-    0.9,
-    0.6,
-)  # Two visits' pictures correlate above the first if nothing has moved, and below the second if it has.
+# Two visits' pictures correlate above the first if nothing has moved, and below the second if it has.
+_SAME, _MOVED = 0.9, 0.6
 _STANDARD_ERRORS, _LEAST_SHIFT = 6, 0.6
 
 
@@ -46,7 +45,7 @@ def _files_differ(samples: Samples) -> Finding | None:
     # The same numbers must occur on both sides, or the files are simply named in two ways.
     ours, theirs = ([tuple(found) for found in side] for side in numbers)
     rows = np.flatnonzero([left != right for left, right in zip(ours, theirs, strict=True)])
-    if len(rows) < len(split) / 20 or len(set(ours) & set(theirs)) < len(set(ours)) / 2:
+    if len(rows) < _MISPAIRED_SHARE * len(split) or len(set(ours) & set(theirs)) < len(set(ours)) / 2:
         return None
     first = (PurePath(paths[rows[0]]).name for paths in (split.paths, split.target_paths))
     return samples.finding(
@@ -90,7 +89,7 @@ def _not_moved_together(samples: Samples) -> Finding | None:
             by_row.setdefault(example.row, []).append(example)
     pairs = [pair for visits in by_row.values() for pair in combinations(visits, 2)]
     parted = [earlier.row for earlier, later in pairs if _have_parted(earlier, later)]
-    if len(set(parted)) < 2 or len(parted) < len(pairs) / 5:
+    if len(set(parted)) < 2 or len(parted) < _PARTED_SHARE * len(pairs):
         return None
     return samples.finding(
         split,

@@ -5,31 +5,26 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorlib.analysis.samples import review
 from tensorlib.core.data import Array, is_integer
 from tensorlib.core.roles_and_axes import Role
 from tensorlib.core.run import evenly_spaced
-from tensorlib.core.text import number, plural
+from tensorlib.core.text import number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, Finding
 from tensorlib.health.loss_curve import STANDARD_ERRORS
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
+from tensorlib.health.rule import RuleKind, rule, warning
+from tensorlib.health.rules.data import lost_labels
 from tensorlib.health.rules.data.boxes import faulty_boxes
 from tensorlib.health.rules.data.pairing import mispaired
 from tensorlib.health.rules.data.scanned import labels_out_of_range
-from tensorlib.health.rules.data.text_rows import LEAST_ROWS, MOST_ROWS
-from tensorlib.health.samples import Samples, real_rows
 from tensorlib.health.saved_batches import is_readable, values_of
 from tensorlib.health.tensor_statistics import LEAST_SAVES, MissingData
 
 _LEAST_SAMPLES, _MOST_SAMPLES, _MOST_BATCHES = 64, 1024, 16
 _NEAR_CHANCE = 0.95
 _LEAST_MATCHES = 2  # Where chance gives fewer, related labels may give none either.
-_MANY_ROWS = 0.1
-_FIRST_AUDITS, _MASKED_LOSS, _USUAL_LOSS = 3, 200, 20
 TARGETS = "targets, and the loss that they give"
-_IGNORE_INDEX = -100  # This is the default of `nn.CrossEntropyLoss`.
 
 
 @rule(
@@ -50,30 +45,30 @@ def bad_labels(evidence: Evidence) -> Iterator[Finding]:
     if (of_boxes := faulty_boxes(evidence)) is not None:
         yield from of_boxes
         return
-    targets = evidence.targets
     name = next((series[0].name for series in evidence.series(Role.TARGET)), "target")
     exact = (
         labels_out_of_range(evidence)
-        or _all_ignored(evidence)
-        or _all_masked(evidence)
-        or _beyond_ctc(evidence)
-        or _out_of_reach(evidence)
-        or _class_is_ignored(evidence)
-        or _prompts_alone(evidence.samples)
-        or _whole_rows_ignored(evidence.samples)
+        or lost_labels.all_ignored(evidence)
+        or lost_labels.all_masked(evidence)
+        or lost_labels.beyond_ctc(evidence)
+        or lost_labels.out_of_reach(evidence)
+        or lost_labels.class_is_ignored(evidence)
+        or lost_labels.prompts_alone(evidence.samples)
+        or lost_labels.whole_rows_ignored(evidence.samples)
     )
-    if finding := exact or _without_answers(evidence.samples) or mispaired(evidence.samples):
+    if finding := exact or lost_labels.without_answers(evidence.samples) or mispaired(evidence.samples):
         yield finding
         return
-    if not targets:
+    if not evidence.targets:
         raise MissingData(TARGETS)
+    has_other_aims = evidence.training.is_adversarial or evidence.training.is_weighted_by_rewards
+    if not has_other_aims and all(batch.terms <= 1 for _, batch in evidence.batches):
+        yield from filter(None, [_of_the_wrong_values(evidence, name) or _unrelated_to_the_inputs(evidence, name)])
+
+
+def _of_the_wrong_values(evidence: Evidence, name: str) -> Finding | None:
+    targets = evidence.targets
     step, first = targets[0]
-    if (
-        evidence.training.is_adversarial
-        or evidence.training.is_weighted_by_rewards
-        or any(batch.terms > 1 for _, batch in evidence.batches)
-    ):
-        return
     low, high = min(target.min for _, target in targets), max(target.max for _, target in targets)
     means = {labels.mean for _, labels in evidence.label_statistics}
     count = sum(target.count for _, target in targets)
@@ -92,12 +87,11 @@ def bad_labels(evidence: Evidence) -> Iterator[Finding]:
             "Check how the labels are made: a cast that rounds them down, a wrong column, or a comparison that is "
             "never true."
         )
-        yield warning(name, step, message, advice, basis=EXACT, evidence={"target": low, "targets": count})
-    elif first.kind == "binary" and (low < 0 or high > 1):
+        return warning(name, step, message, advice, basis=EXACT, evidence={"target": low, "targets": count})
+    if first.kind == "binary" and (low < 0 or high > 1):
         message = f"The targets run from {number(low)} to {number(high)}, and a binary cross-entropy wants 0 to 1."
-        yield warning(name, step, message, "Map them to 0 and 1.", basis=EXACT, evidence={"min": low, "max": high})
-    elif finding := _unrelated_to_the_inputs(evidence, name):
-        yield finding
+        return warning(name, step, message, "Map them to 0 and 1.", basis=EXACT, evidence={"min": low, "max": high})
+    return None
 
 
 def _unrelated_to_the_inputs(evidence: Evidence, name: str) -> Finding | None:
@@ -161,170 +155,3 @@ def _labelled_samples(evidence: Evidence) -> tuple[int | None, Array, Array] | N
     inputs, first = np.unique(inputs, axis=0, return_index=True)
     is_enough = len(inputs) >= _LEAST_SAMPLES and np.isfinite(inputs).all() and np.all(labels % 1 == 0)
     return (pairs[0][0].step, inputs, labels[first]) if is_enough else None
-
-
-def _all_ignored(evidence: Evidence) -> Finding | None:
-    empty = [(step, target.ignored) for step, target in evidence.targets if target.ignored and not target.count]
-    saved = [
-        tensor
-        for tensor, summary in evidence.statistics.items()
-        if tensor.role is Role.TARGET and summary.max == summary.min == _IGNORE_INDEX
-    ]
-    at_first_nan = [
-        (tensor.step, evidence[tensor].count) for tensor in saved if tensor.step == evidence.non_finite.first_step
-    ]
-    if not at_first_nan and len(empty) <= len(evidence.targets) / 2:
-        return None
-    if len(evidence.samples.cut_before_labels) >= LEAST_ROWS:  # The rule on truncation names the reason.
-        return None
-    step, count = (at_first_nan or empty)[0]
-    return warning(
-        saved[0].name if saved else "target",
-        step,
-        f"All {plural(count, 'label')} of the batch at step {step:,} equal ignore_index, so its loss is zero or NaN.",
-        "Check how labels are masked: the ignore_index, the padding, and whether truncation leaves any of the answer.",
-        basis=EXACT,
-        evidence={"ignored": count},
-    )
-
-
-def _all_masked(evidence: Evidence) -> Finding | None:
-    """A script that masks each target's loss itself divides by the sum of that mask."""
-    step, culprit = next(iter(evidence.training.noted(lambda facts: facts.culprit)), (0, None))
-    if culprit is None or (culprit.operation, culprit.direction, culprit.module) != ("div", "forward", None):
-        return None
-    is_by_zero = bool(culprit.operands) and all(operand.max == 0 and not operand.shape for operand in culprit.operands)
-    if not is_by_zero or not evidence.training.weighs_each_target:
-        return None
-    return warning(
-        "loss",
-        step,
-        f"The targets' losses at step {step:,} are divided by a count of 0{at_line(culprit.source)}, so the mask "
-        "leaves no label in the batch.",
-        "Check how the mask is made: whether the marker of an answer is found, and whether truncation leaves any of "
-        "it.",
-        basis=EXACT,
-        source=culprit.source,
-    )
-
-
-def _beyond_ctc(evidence: Evidence) -> Finding | None:
-    noted = [(step, batch, batch.transcripts) for step, batch in evidence.batches if batch.transcripts]
-    count, with_blank, too_long = (
-        sum(getattr(transcripts, name) for _, _, transcripts in noted) for name in ("count", "with_blank", "too_long")
-    )
-    # One that is too long makes the loss infinite, unless the loss is told to drop it.
-    if max(with_blank, too_long) <= _MANY_ROWS * count and not (too_long and evidence.non_finite.is_lasting):
-        return None
-    step, batch, first = noted[0]
-    what, advice = (
-        (
-            f"hold the label {first.blank}, which the CTC loss takes for its blank",
-            "Keep that index for the blank alone.",
-        )
-        if with_blank >= too_long
-        else ("need more frames than their inputs have", "Downsample less, and give CTC the output's lengths.")
-    )
-    message = f"{max(with_blank, too_long):,} of the {plural(count, 'transcript')} looked at {what}."
-    return warning("loss", step, message, advice, basis=EXACT, source=batch.source)
-
-
-def _out_of_reach(evidence: Evidence) -> Finding | None:
-    """No weights give a class such a loss at the first steps. Its logit has been filled with a mask's value."""
-    early = [(step, batch, batch.target) for step, batch in evidence.batches[:_FIRST_AUDITS] if batch.target]
-    masked = [found for found in early if found[2].kind == "classes" and _MASKED_LOSS < found[2].loss < math.inf]
-    loss_of = evidence.samples.training.scored_visits["loss"] if evidence.samples.has_training else np.zeros(0)
-    # Weights that are merely too large soon shrink, while a mask stays.
-    stays = any(target.loss > _MASKED_LOSS for _, target in evidence.targets[-_FIRST_AUDITS + 1 :])
-    if not (masked and stays) or not loss_of.size or np.median(loss_of) > _USUAL_LOSS:
-        return None
-    step, batch, target = masked[0]
-    return warning(
-        "loss",
-        step,
-        f"The loss at step {step:,} is {number(target.loss, 3)}, while the typical sample's is "
-        f"{number(float(np.median(loss_of)), 3)}: some targets lie at logits that are masked out.",
-        "Leave the mask open wherever a label can point, or set those labels to ignore_index.",
-        source=batch.source,
-        evidence={"loss": target.loss},
-    )
-
-
-def _class_is_ignored(evidence: Evidence) -> Finding | None:
-    noted = [(step, batch) for step, batch in evidence.batches if batch.ignored_class is not None]
-    if len(noted) <= len(evidence.batches) / 2:
-        return None
-    step, batch = noted[0]
-    message = (
-        f"The loss's ignore_index is {batch.ignored_class}, which is one of the classes, so that class is never learnt."
-    )
-    advice = "Give this loss an ignore_index that no class has, such as the default of -100."
-    return warning("loss", step, message, advice, basis=EXACT, source=batch.source)
-
-
-def _prompts_alone(samples: Samples) -> Finding | None:
-    """A mask that is the wrong way round trains the start of each row, and leaves the rest of its text out."""
-    if not samples.has_training or samples.training.info.architecture != "decoder" or not samples.writes_text:
-        return None
-    texts = samples.training
-    rows = [example for example in texts.examples if (example.arrays.get("target", np.zeros(0)) >= 0).any()]
-    starts_at_once = [example.arrays["target"][0] >= 0 for example in rows]
-    # What is left out of a healthy row is its padding, and perhaps its end token.
-    is_text = [
-        len(set(row["input"][1:][row["target"][: len(row["input"]) - 1] < 0])) > 2
-        for row in (example.arrays for example in rows)
-        if len(row["target"]) >= len(row["input"]) - 1
-    ]
-    if len(is_text) < LEAST_ROWS or min(np.mean(starts_at_once), np.mean(is_text)) < MOST_ROWS:
-        return None
-    if any(np.any(np.diff((example.arrays["target"] >= 0).astype(int)) > 0) for example in rows):
-        return None
-    return samples.finding(
-        texts,
-        f"Each row is trained on its first {np.median(texts.samples['targets']):.0f} tokens or so, of "
-        f"{np.median(texts.samples['length']):.0f}, and the labels of the rest of its text are ignored.",
-        "Mask the prompt, and keep the answer's labels. The labels must be those of the whole row, in step with it.",
-        basis=EXACT,
-    )
-
-
-def _whole_rows_ignored(samples: Samples) -> Finding | None:
-    """Rows that were cut before their labels are left to the rule on truncation."""
-    if not samples.has_training or samples.training.info.architecture != "decoder" or not samples.writes_text:
-        return None
-    texts = samples.training
-    rows = np.setdiff1d(review.rows_without_targets(texts), samples.cut_before_labels)
-    rows = rows[texts.samples["length"][rows] > 1]
-    if len(rows) < max(LEAST_ROWS, _MANY_ROWS * len(texts)):
-        return None
-    cut_rows = np.intersect1d(rows, review.cut_rows(texts))
-    cut = f"only {len(cut_rows):,} of them were" if len(cut_rows) else "they weren't"
-    return samples.finding(
-        texts,
-        f"{len(rows):,} of {plural(len(texts), 'row')} have all their labels ignored, though {cut} cut short.",
-        "Check how the answer is found in each row. A marker or a length that doesn't match often masks all of it.",
-        rows,
-        basis=EXACT,
-        evidence={"without_labels": len(rows)},
-    )
-
-
-def _without_answers(samples: Samples) -> Finding | None:
-    """The token that ends every prompt at generation must be followed by an answer in training."""
-    prompted = (
-        test for test in samples.evaluated if test.last.is_generation and test.split.info.architecture == "decoder"
-    )
-    if (test := next(prompted, None)) is None or not samples.has_training or not samples.writes_text:
-        return None
-    markers, special = np.unique(test.split.samples["last_token"]), set(samples.special.values())
-    rows = [[token for token in row.tolist() if token not in special] for row in real_rows(samples.training, None)]
-    ends_there = [row[-1:] == [markers[0]] and markers[0] not in row[:-1] for row in rows]
-    if len(markers) > 1 or len(rows) < LEAST_ROWS or np.mean(ends_there) < MOST_ROWS:
-        return None
-    return samples.finding(
-        samples.training,
-        f"The prompts{at_line(test.last.source)} end with {samples.word(int(markers[0]))}, and so do training's rows: "
-        "they have no answer after it.",
-        "Check the function that formats each sample, and the fields that it is given.",
-        basis=EXACT,
-    )

@@ -15,7 +15,7 @@ from tensorlib.health.samples import Evaluated, Samples, real_rows
 _LEAST_SAMPLES, _LEAST_ROWS = 16, 4
 _STANDARD_ERRORS = 5
 _BETTER_FIT = 5  # Another order of the channels must fit this many times better.
-_EXACTLY = 5e-3
+_EXACTLY, _EXACTLY_ZERO = 5e-3, 5e-4
 _SAME_SAMPLE = 0.5  # Across augmentation, the samples' means still correlate this well.
 _ALWAYS, _NEVER = 0.9, 0.1
 _HARMLESS_LOSS_RATIO, _HARMLESS_ACCURACY_GAP = 1.2, 0.05
@@ -168,7 +168,7 @@ def _fitted_anew(samples: Samples, test: Evaluated) -> Finding | None:
     if "features" not in split.totals or len(split.totals["features"]) < 2 or count == len(samples.training):
         return None
     means, squares = split.totals["features"] / count, split.totals["squared_features"] / count
-    is_standard = (np.abs(means) < _EXACTLY / 10) & (np.abs(squares - 1) < _EXACTLY + 1 / count)
+    is_standard = (np.abs(means) < _EXACTLY_ZERO) & (np.abs(squares - 1) < _EXACTLY + 1 / count)
     if is_standard.mean() <= 1 / 2:
         return None
     message = (

@@ -21,6 +21,7 @@ from tensorlib.health.tensor_statistics import MissingData
 
 LEAKED_SHARE = Threshold("leaked_share", 0.02)
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])|\.eval\(", re.IGNORECASE)
+_LEAST_EPOCHS = 1.5
 _WHOLE, _ROUNDING = 0.98, 0.006
 _LEAST_LEAKED, _LEAST_SAMPLES = 3, 20
 _CHANCE_MARGIN = 1.5  # Copies are a leak if there are so many times what training's own copies would lead to.
@@ -174,9 +175,8 @@ def _never_trained(samples: Samples, test: Evaluated) -> Finding | None:
     known, labels = np.unique(training.samples["label"]), split.samples["label"]
     is_new = np.isfinite(labels) & ~np.isin(labels, known)
     # A short run may not have come to every class, and an anomaly detector is trained on one.
-    has_come_round = training.samples["visits"].sum() > 1.5 * len(
-        np.unique(training.samples["origin"] ^ training.samples["content"])
-    )
+    distinct = len(np.unique(training.samples["origin"] ^ training.samples["content"]))
+    has_come_round = training.samples["visits"].sum() > _LEAST_EPOCHS * distinct
     has_come_round |= any(scan.is_whole for scan in samples.evidence.training.dry_run.scans[:1])
     is_whole = has_come_round and training.info.class_count == split.info.class_count > 0
     if training.info.target_kind != "class" or not is_whole or len(known) < 2 or is_new.mean() < _RENAMING_GAIN:

@@ -17,6 +17,7 @@ from tensorlib.health.rule import RuleKind, at_line, rule, warning
 from tensorlib.health.tensor_statistics import MissingData
 
 COLLAPSED_SHARE = Threshold("collapsed_share", 0.01)
+_PEAK_MARGIN = 10  # A term that was always small must also have fallen from its own peak.
 
 
 @rule(
@@ -58,9 +59,8 @@ def loss_term(evidence: Evidence) -> Iterator[Finding]:
         min(late, key=late.__getitem__),
         evidence.learning.late_shares_of_chance,
     )
-    has_collapsed = late[smallest] < evidence.limits[COLLAPSED_SHARE] * min(
-        np.abs(curves[smallest].values).max() * 10, max(late.values())
-    )
+    reference = min(_PEAK_MARGIN * np.abs(curves[smallest].values).max(), max(late.values()))
+    has_collapsed = late[smallest] < evidence.limits[COLLAPSED_SHARE] * reference
     if has_collapsed and len(curves[smallest]) > 2 * LEAST_STEPS and fits and min(fits) > NEAR_CHANCE:
         yield warning(
             "loss",
