@@ -1,6 +1,5 @@
 """How often `tensorloupe test` names a cause from 50 steps, and how often it warns of a healthy script."""
 
-import contextlib
 import os
 import random
 import runpy
@@ -13,12 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-import tensorlib
 from benchmarks.faults.program import programs_of
-from benchmarks.faults.recording import alarms
-from benchmarks.faults.reports import OFFLINE, ROUNDS, reports_of
+from benchmarks.faults.reports import OFFLINE, ROUNDS, first_alarm, reports_of
 from benchmarks.timing import medians
-from tensorlib.core.errors import NoTensorsError
 from tensorlib.health.rule import Area
 from tensorlib.health.rulebook import RULES
 from tests.support.dry_runs import dry_run
@@ -64,15 +60,12 @@ def cases_of_reports(folder):
 def first_alarms(cases, folder):
     os.environ.update(OFFLINE, OMP_NUM_THREADS="1")
 
-    def first_alarm(case):
+    def tested(case):
         out = folder / f"{case.name.replace('/', '.')}.{'healthy' if case.causes is None else 'faulty'}"
-        # A script that never takes a step leaves nothing to judge, which counts as a miss.
-        with contextlib.suppress(NoTensorsError):
-            run = tensorlib.open(dry_run(train, case.arguments, out, STEPS, _LIBRARIES))
-            return next(iter(alarms(tensorlib.check(run))), None)
+        return first_alarm(dry_run(train, case.arguments, out, STEPS, _LIBRARIES))
 
     with ThreadPoolExecutor(2) as pool:
-        return dict(zip(cases, pool.map(first_alarm, cases), strict=True))
+        return dict(zip(cases, pool.map(tested, cases), strict=True))
 
 
 def rates(label, firsts):

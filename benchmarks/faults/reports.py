@@ -15,6 +15,7 @@ from unittest import mock
 
 import tensorlib
 from benchmarks.faults.recording import alarms
+from tensorlib.core.errors import AbsentError, NoTensorsError
 from tests.support.training import recording
 
 ROUNDS = sorted((Path(__file__).parent / "reported").glob("round_*"))
@@ -53,10 +54,10 @@ def record(script, folder, is_fixed):
     return folder / "recording"
 
 
-def _first_alarm(recorded):
-    if not any(recorded.rglob("*.jsonl")):  # The script never took a step.
-        return None
-    return next(iter(alarms(tensorlib.check(tensorlib.open(recorded)))), None)
+def first_alarm(recorded):
+    """A script that never took a step leaves nothing to judge, which counts as a miss."""
+    with contextlib.suppress(AbsentError, NoTensorsError):
+        return next(iter(alarms(tensorlib.check(tensorlib.open(recorded)))), None)
 
 
 def measure(folder):
@@ -67,7 +68,7 @@ def measure(folder):
         runs = [(report, is_fixed) for report in reports_of(drawn) for is_fixed in (False, True)[not report.bug :]]
         jobs = [(report.script, folder / drawn.name / f"{report.script.stem}.{fixed}", fixed) for report, fixed in runs]
         with context.Pool(None, logging.disable, maxtasksperchild=1) as pool:
-            firsts = dict(zip(runs, map(_first_alarm, pool.starmap(record, jobs, 1)), strict=True))
+            firsts = dict(zip(runs, map(first_alarm, pool.starmap(record, jobs, 1)), strict=True))
         faulty, healthy = ({one: first for (one, fixed), first in firsts.items() if fixed == kind} for kind in (0, 1))
         missed = {report: first for report, first in faulty.items() if not (first and first.rule in report.rules)}
         warned = {report: first for report, first in healthy.items() if first}
