@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 _MAX_DEPTH = 10
@@ -78,6 +79,7 @@ def text_without_credentials(text: str) -> str:
     return "".join([*parts, text[position:]])
 
 
+@lru_cache(maxsize=1024)  # Excerpts overlap, and each of a script's trainings keeps its own.
 def code_without_credentials(line: str) -> str:
     """Masks a line's string literals if it names a credential, and any literal that looks like a random key."""
     code, hash_sign, comment = _CODE_AND_COMMENT.match(line).groups()  # type: ignore[union-attr]

@@ -7,8 +7,12 @@ import pytest
 
 from tests.support.app import app, chromium, new_page
 
-# A page lives for a second or two, so emulating a GPU and optimising its scripts cost more than they save.
-THRIFTY = ["--disable-gpu", "--disable-software-rasterizer", "--js-flags=--max-lazy --no-opt --no-maglev"]
+# A page lives for a second or two, so a GPU's emulation, optimised scripts and collected garbage don't pay.
+SCRIPT_ENGINE = [
+    *("--no-opt", "--no-maglev", "--single-threaded", "--no-flush-bytecode"),
+    *("--min-semi-space-size=64", "--max-semi-space-size=64", "--initial-old-space-size=1024"),
+]
+THRIFTY = ["--disable-gpu", "--disable-software-rasterizer", f"--js-flags={' '.join(SCRIPT_ENGINE)}"]
 
 
 @pytest.fixture(scope="package")

@@ -110,8 +110,8 @@ def _agreement_text(subject: str, agrees: Array) -> str:
 def frozen(evidence: Evidence) -> Iterator[Finding]:
     """Count the consecutive saves over which a weight is unchanged while others change.
 
-    Weights are unchanged over several saves while others move. It is a note if they require no gradient. It needs
-    saved weights.
+    Weights are unchanged over several saves while others move. It is a note if they have never required a
+    gradient. It needs saved weights.
     """
     steps = max(int(evidence.limits[FROZEN_STEPS]), 2)
     weights = evidence.needs(evidence.series(Role.WEIGHT), "weights", steps)
@@ -131,7 +131,7 @@ def frozen(evidence: Evidence) -> Iterator[Finding]:
                 end = start + [*flags[start:], False].index(False)
                 span = f"from step {series[start].step:,} to {series[end].step:,} ({end - start + 1} saves)"
                 message = f"{series[0].label} doesn't change {span}, while other weights do."
-                is_meant = _requires_no_gradient(evidence, series[start], series[end])
+                is_meant = _was_never_trainable(evidence, series[end])
                 found = tensor_finding(
                     "note" if is_meant else "warning", series[start], message, evidence={"saves": end - start + 1}
                 )
@@ -146,10 +146,10 @@ def frozen(evidence: Evidence) -> Iterator[Finding]:
         yield from merged(group, "weight")
 
 
-def _requires_no_gradient(evidence: Evidence, first: Tensor, last: Tensor) -> bool:
+def _was_never_trainable(evidence: Evidence, weight: Tensor) -> bool:
     """An audit lists the trainable parameters."""
-    audits = [audit for audit in evidence.training.audits if (first.step or 0) <= audit.step < (last.step or 0)]
-    return any(audit.parameters for audit in audits) and not any(first.name in audit.parameters for audit in audits)
+    audits = [audit for audit in evidence.training.audits if audit.step < (weight.step or 0)]
+    return any(audit.parameters for audit in audits) and not any(weight.name in audit.parameters for audit in audits)
 
 
 @rule(
