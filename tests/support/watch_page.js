@@ -4,6 +4,7 @@
   const LONGEST_DEBOUNCE = 300;
   const timers = new Set(), { setTimeout: start, clearTimeout: stop } = window;
   let awaited = NEW_SESSION;
+  const waiting = [];
 
   window.setTimeout = (act, milliseconds = 0, ...rest) => {
     const timer = start(() => (timers.delete(timer), act(...rest)), milliseconds);
@@ -36,6 +37,7 @@
       if (NEW_SESSION in fields) awaited = FINISHED;
       if (awaited === FINISHED && FINISHED in fields && fields[FINISHED] !== INTERRUPTED) awaited = null;
       listener(event);
+      if (!awaited) for (const wake of waiting.splice(0)) wake();
     };
     addEventListener.call(this, type, type === "message" ? (event) => later(() => receive(event)) : listener);
   };
@@ -49,7 +51,11 @@
 
   // What follows from an action may take a frame or two to begin.
   window.settled = async () => {
-    for (let frames = 0; frames < 3; frames = isIdle() ? frames + 1 : 0) await new Promise(requestAnimationFrame);
+    for (let frames = 0; frames < 3; frames = isIdle() ? frames + 1 : 0) {
+      // Asking for frames all through the server's turn would keep the browser drawing.
+      if (awaited) await new Promise((wake) => waiting.push(wake));
+      await new Promise(requestAnimationFrame);
+    }
     return true;
   };
 }
