@@ -39,8 +39,11 @@ def _chance(kind: LossKind, targets: Array, classes: int) -> float | None:
     if kind == "shares":
         return math.log(classes)
     if kind == "binary":
-        share = np.clip(targets.mean(0) if targets.ndim == 2 and len(targets) >= 16 else targets.mean(), 0.01, 0.99)
-        return float(np.mean(-share * np.log(share) - (1 - share) * np.log1p(-share)))
+        columns = targets if targets.ndim == 2 and len(targets) >= _MIN_ROWS else targets.reshape(-1, 1)
+        share = np.clip(columns.mean(0), 0.01, 0.99)
+        # A batch's own share fits it better than the data's does, by about this much.
+        optimism = columns.var(0) / (share * (1 - share)) / (2 * max(len(columns) - 1, 1))
+        return float(np.mean(optimism - share * np.log(share) - (1 - share) * np.log1p(-share)))
     if not targets.ndim or len(targets) < 4:
         return None
     if kind == "squares":
@@ -53,7 +56,8 @@ def _entropy_of_labels(labels: Array, classes: int) -> float:
     if len(counts) == 1 or len(counts) > labels.size / 3:  # So few labels say little about their shares.
         return uniform
     shares = counts / labels.size
-    return min(float(-np.sum(shares * np.log(shares))) + (len(counts) - 1) / (2 * labels.size), uniform)
+    # With Miller and Madow's correction, one batch may read above the uniform level, and their mean is right.
+    return float(-np.sum(shares * np.log(shares))) + (len(counts) - 1) / (2 * labels.size)
 
 
 def with_repeats(

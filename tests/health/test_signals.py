@@ -1,11 +1,14 @@
 """Rules go by what they measure, and not by a layer's name, a batch's size or a lack of other findings."""
 
+import numpy as np
 import pytest
+import scipy.stats
 import torch
 from torch import nn
 from torch.nn import functional
 
 import tensorlib
+from tensorlib.analysis import batches
 from tests.support.training import recording
 
 
@@ -70,3 +73,10 @@ def test_labels_are_blamed_only_if_they_are_unrelated_to_the_inputs(is_shuffled,
 
     found = severities(tmp_path, (nn.Linear if is_shuffled else Scrambling)(8, 4), batch_at, steps=210)
     assert (found["loss-stalled"], "bad-labels" in found) == ("warning", is_shuffled)
+
+
+@pytest.mark.parametrize(("kind", "shares"), [("binary", [0.5, 0.5]), ("binary", [0.8, 0.2]), ("classes", [0.25] * 4)])
+def test_chance_is_the_labels_entropy_on_average_over_batches(kind, shares):
+    labels = np.random.default_rng(0).choice(len(shares), (1000, 32), p=shares)
+    chances = [batches.of_target(kind, batch, 1.0, len(shares)).chance for batch in labels]
+    assert np.mean(chances) == pytest.approx(scipy.stats.entropy(shares), abs=0.006)
