@@ -632,6 +632,7 @@ class Facts(Fact, frozen=True):
     detached: dict[str, DetachedParameters] | None = None
     in_eval_mode: TrainedInEvalMode | None = None
     evaluations: dict[str, EvaluationPass] | None = None
+    unmarked_evaluation: EvaluationPass | None = None  # One with gradients, in training mode.
     evaluation_dropouts: dict[str, list[Dropout]] | None = None  # Those that stay on in eval mode.
     evaluation_rounds: dict[str, EvaluationRounds] | None = None
     evaluated: dict[str, Evaluation] | None = None  # By the name of its split.

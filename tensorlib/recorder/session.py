@@ -27,6 +27,7 @@ from tensorlib.recorder.live_check import LiveCheck
 from tensorlib.recorder.network.fingerprints import state_tensors
 from tensorlib.recorder.network.forward import Inputs, named_inputs
 from tensorlib.recorder.network.models import Model
+from tensorlib.recorder.observers.unmarked_evaluation import UnmarkedEvaluation
 from tensorlib.recorder.options import Options
 from tensorlib.recorder.passes import RunningPass, is_transparent
 from tensorlib.recorder.pytorch import hooks, library_hooks, source_lines
@@ -36,6 +37,7 @@ from tensorlib.recorder.pytorch.loss_scaling import Backward, with_scale_of
 from tensorlib.recorder.pytorch.loss_sums import LossSums
 from tensorlib.recorder.pytorch.source_lines import Line, calling_line
 from tensorlib.recorder.pytorch.tensors import Untracked, all_tensors, tensors_in
+from tensorlib.recorder.samples.draws import Draws
 from tensorlib.recorder.samples.given import main_among
 from tensorlib.recorder.samples.scores import is_seq2seq
 from tensorlib.recorder.samples.target_search import Match, TargetSearch
@@ -115,11 +117,17 @@ class Session:
             earlier.close()
         schedule = Schedule(options.every, finds_steps, model is None, last_step)
         self.live_check = LiveCheck(folder, options) if options.live_check and rank == 0 else None
-        listeners = [*listeners, self._count_steps, *([self.live_check.note] if self.live_check else [])]
+        draws = Draws()
+        listeners = [
+            *listeners,
+            self._count_steps,
+            UnmarkedEvaluation(draws).note,
+            *([self.live_check.note] if self.live_check else []),
+        ]
         self.steps = self._steps_at_boundary = 0  # Of all the trainings together.
         self._stop_agreement = StopAgreement() if options.stop_on else None
         self.between_steps: Callable[[], None] | None = None  # It is called before a step's first pass, and may raise.
-        self.plan = plan = Plan(options, schedule, rank, ranks, model is None, fixed, listeners)
+        self.plan = plan = Plan(options, schedule, rank, ranks, model is None, fixed, listeners, draws)
         self.router = ScriptRouter(folder, plan) if model is None else Router(Training(folder, plan, first_step))
         self.training = self.router.first
         if model is not None:

@@ -98,6 +98,21 @@ def reshaped_for_permuted(bug):
     train(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(400, 3)), data, 2)
 
 
+@case("wrong-mode", "Held-out batches")
+def evaluated_without_eval_or_no_grad(bug):
+    model, data, held_out = nn.Sequential(mlp(), nn.Dropout(0.2)), TensorDataset(*table(256)), TensorDataset(*table(64))
+    for _ in range(3):
+        train(model.train(), data, 1).train(bug)
+        assert sum((model(x).argmax(1) == y).sum() for x, y in DataLoader(held_out, 16))
+
+
+@case("wrong-mode", "Held-out batches")
+def a_copy_evaluated_without_eval_or_no_grad(bug):
+    model, served = (nn.Sequential(nn.BatchNorm1d(4), mlp()) for _ in range(2))
+    served.load_state_dict(train(model, TensorDataset(*table(256))).state_dict())
+    assert sum((served.train(bug)(x).argmax(1) == y).sum() for x, y in DataLoader(TensorDataset(*table(64)), 4))
+
+
 @case("label-mapping", "renamed")
 def classes_numbered_anew(bug):
     model, (x, y) = trained(), table(96)

@@ -37,7 +37,7 @@ class Modes(Observer):
         self._was_training = any(flags.values())
         if (flags == self._flags and not event.now.is_audited) or not passes or self._changes >= _MOST_CHANGES:
             return
-        layers = {key: _layers_in(forward, training=False) for key, forward in passes.items()}
+        layers = {key: layers_in(forward, training=False) for key, forward in passes.items()}
         self._flags, in_eval_mode = flags, ([key for key in flags if not flags[key]], [*filter(None, layers.values())])
         if in_eval_mode == self._in_eval_mode:
             return
@@ -63,7 +63,7 @@ class Modes(Observer):
         self._rounds[name][forward.training] += 1
         if name not in self._inspected and len(self._inspected) < _MOST_PASSES:
             self._inspected.add(name)
-            active = [_named(layer, forward) for layer in _layers_in(forward, training=True)]
+            active = [_named(layer, forward) for layer in layers_in(forward, training=True)]
             stats = input_stats(event.inputs)
             evaluation = EvaluationPass(forward.source, forward.training, active, stats and replace(stats, module=name))
             self.writer.log(step, "eval", facts=Facts(evaluations={name: evaluation}))
@@ -88,7 +88,7 @@ def depends_on_its_mode(layer: nn.Module) -> bool:
     return bool(drops) or (isinstance(layer, _NormBase) and layer.track_running_stats)
 
 
-def _layers_in(forward: ForwardPass, training: bool) -> list[ModeLayer]:
+def layers_in(forward: ForwardPass, training: bool) -> list[ModeLayer]:
     """List the dropout and norm layers in the given mode, except those whose mode differs from their parent's."""
     layers, module = [], forward.module
     for path, parent in module.named_modules() if module is not None else ():

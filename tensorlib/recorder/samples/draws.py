@@ -92,6 +92,10 @@ class Draws:
         )
         return self._waiting[-1]
 
+    @property
+    def latest(self) -> Draw | None:
+        return self._waiting[-1] if self._waiting else self._last_used
+
     def candidates(self) -> tuple[Draw, ...]:
         """Return the draws that a pass which is running now may have been given."""
         return (*self._waiting, *filter(None, [self._last_used]))

@@ -32,7 +32,7 @@ class Plan:
     finds_evaluation_loss: bool
     fixed_samples: FixedSamples | None
     listeners: Sequence[Callable[[events.Event, Writer], None]]  # They hear every training's events.
-    draws: Draws = field(default_factory=Draws)
+    draws: Draws
     ledger: Ledger = field(default_factory=Ledger)
 
 

@@ -20,7 +20,7 @@ from tensorlib.health.samples import Samples
 from tensorlib.health.tensor_statistics import MissingData
 
 WRONG_LABEL_MARGIN = Threshold("wrong_label_margin", 1)
-_LEARNT_ACCURACY = 0.7
+_LEARNT_ACCURACY, _SURE_ACCURACY = 0.7, 0.85
 _MISPAIRED_SHARE, _PARTED_SHARE = 0.05, 0.2
 _LEAST_SAMPLES, _LEAST_VISITS = 32, 4
 # Two visits' pictures correlate above the first if nothing has moved, and below the second if it has.
@@ -164,7 +164,7 @@ def wrong_labels(evidence: Evidence) -> Iterator[Finding]:
         yield _suspects(samples, split, rows, "The model learns most labels, and keeps preferring another class for")
     for test in samples.evaluated:
         margins = test.split.samples["suspicion"]
-        is_classified = test.split.info.target_kind == "class" and (test.last.accuracy or 0) > _LEARNT_ACCURACY
+        is_classified = test.split.info.target_kind == "class" and (test.last.accuracy or 0) > _SURE_ACCURACY
         if is_classified and (margins < 0).any() and not samples.is_mostly_training(test.split):
             usual = -float(np.median(margins[margins < 0]))
             if len(rows := _disputed(test.split, max(margin, usual))):

@@ -37,7 +37,7 @@ def wrong_mode(evidence: Evidence) -> Iterator[Finding]:
     evidence.audits(with_parameters=False)
     if not evidence.training.is_adversarial:
         yield from _trained_in_eval_mode(evidence)
-        checks = _evaluated_in_training_mode, _copy_in_training_mode, experiments.unrepeatable
+        checks = _evaluated_in_training_mode, _copy_in_training_mode, _unmarked_evaluation, experiments.unrepeatable
         yield from islice(chain.from_iterable(check(evidence) for check in checks), 1)
 
 
@@ -163,6 +163,20 @@ def _copy_in_training_mode(evidence: Evidence) -> Iterator[Finding]:
                 basis=EXACT,
                 source=test.last.source,
             )
+
+
+def _unmarked_evaluation(evidence: Evidence) -> Iterator[Finding]:
+    for step, evaluation in evidence.training.noted(lambda facts: facts.unmarked_evaluation):
+        layers = [layer.layer for layer in evaluation.active]
+        yield warning(
+            "loss",
+            step,
+            f"Held-out batches go through the model in training mode{at_line(evaluation.source)}, with no backward "
+            f"pass after them. These layers spoil the predictions: {listing(layers, 3)}.",
+            "Call model.eval() before evaluating, and evaluate under torch.no_grad().",
+            basis=EXACT,
+            source=evaluation.source,
+        )
 
 
 def _is_sampled_repeatedly(evidence: Evidence, source: str | None) -> bool:
