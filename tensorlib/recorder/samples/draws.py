@@ -59,6 +59,7 @@ class Draws:
     def __init__(self) -> None:
         self._waiting: deque[Draw] = deque(maxlen=_MOST_WAITING)
         self._last_used: Draw | None = None
+        self.latest: Draw | None = None
         self._datasets: dict[int, DataSet] = {}
         self._iterators: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._serials = count(1)
@@ -90,11 +91,8 @@ class Draws:
                 listed_boxes({name: tensor for name, tensor in everything.items() if tensor.is_cpu}),
             )
         )
-        return self._waiting[-1]
-
-    @property
-    def latest(self) -> Draw | None:
-        return self._waiting[-1] if self._waiting else self._last_used
+        self.latest = self._waiting[-1]
+        return self.latest
 
     def candidates(self) -> tuple[Draw, ...]:
         """Return the draws that a pass which is running now may have been given."""
