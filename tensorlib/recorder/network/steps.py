@@ -51,6 +51,11 @@ class Phase:
         return len(self.passes) - self.last_batch < _MOST_PASSES
 
     def add(self, forward: ForwardPass) -> None:
+        # An evaluation that left gradients on is over once its module runs in training mode again.
+        for earlier in self.passes[self.last_batch :] if forward.training else ():
+            if not earlier.training and (earlier.model, earlier.path) == (forward.model, forward.path):
+                self.passes.remove(earlier)
+                self.copied_bytes -= earlier.copied_bytes
         self.passes.append(forward)
         self.copied_bytes += forward.copied_bytes
         while len(self.passes) > 1 and (len(self.passes) > _MOST_PASSES or self.copied_bytes > _MOST_COPIED_BYTES):
