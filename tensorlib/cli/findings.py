@@ -9,6 +9,7 @@ from typing import Any
 from tensorlib.cli.output import as_json, say, warn_of
 from tensorlib.core.run import Run
 from tensorlib.core.selection import Thresholds
+from tensorlib.core.text import plural
 from tensorlib.health.checking import Report
 from tensorlib.health.finding import SEVERITIES, Finding
 from tensorlib.health.ranking import folded
@@ -60,6 +61,8 @@ def print_findings(report: Report) -> None:
 
     families, seen = [family for family in folded(report.findings) if is_shown(family[0])], Counter[str]()
     notes = Counter(cause.rule for cause, _ in families if cause.severity == "note")
+    if left_out := sum(not is_shown(finding) for finding in report.findings):
+        say(f"Not shown: {plural(left_out, 'note')} on the network's insides. `tensorloupe check` prints those.")
     for cause, all_effects in families:
         effects = list(filter(is_shown, all_effects))
         seen[cause.rule] += cause.severity == "note"

@@ -50,6 +50,8 @@ def score(options: Namespace) -> int:
     with progress_bar("Scoring") as progress:
         scores = metrics.score(answers, progress).metrics
     notes = scoring.described(answers)
+    if tensor.frame.mode == "train" and run.log().worker:
+        notes.append("This is one batch of training, and no evaluation.")
     if len(saves := selection.history(tensor.name)) > 1:
         notes.append(
             f"This is step {tensor.step:,} alone, of {len(saves):,} at which it was saved. For another, pass --step."
