@@ -135,8 +135,10 @@ def _targets_differ(samples: Samples) -> Finding | None:
 
 
 def _disputed(split: Split, margin: float) -> Array:
-    rows = review.suspects(split)
-    return rows[split.samples["suspicion"][rows] > margin]
+    """A hard sample is disputed too, but less firmly than the model believes the labels that it has learnt."""
+    rows, margins = review.suspects(split), split.samples["suspicion"]
+    usual = -np.median(margins[margins < 0]) if (margins < 0).any() else np.inf
+    return rows[margins[rows] > max(margin, usual)]
 
 
 @rule(
@@ -149,8 +151,8 @@ def _disputed(split: Split, margin: float) -> Array:
 def wrong_labels(evidence: Evidence) -> Iterator[Finding]:
     """Measure by how much another class has beaten each sample's label, on average over its visits.
 
-    A model that learns most labels keeps preferring another class for some samples, by this margin in log-probability.
-    Of a held-out sample, it must be as sure as it usually is when right. It is a note. It needs a recording.
+    A model that learns most labels prefers another class for some samples, by this margin in log-probability and by
+    as much as it usually prefers the label. It is a note. It needs a recording.
     """
     samples, margin = evidence.samples, evidence.limits[WRONG_LABEL_MARGIN]
     split = samples.training
@@ -163,14 +165,9 @@ def wrong_labels(evidence: Evidence) -> Iterator[Finding]:
     if len(rows := rows[split.samples["visits"][rows] >= _LEAST_VISITS]):
         yield _suspects(samples, split, rows, "The model learns most labels, and keeps preferring another class for")
     for test in samples.evaluated:
-        margins = test.split.samples["suspicion"]
         is_classified = test.split.info.target_kind == "class" and (test.last.accuracy or 0) > _SURE_ACCURACY
-        if is_classified and (margins < 0).any() and not samples.is_mostly_training(test.split):
-            usual = -float(np.median(margins[margins < 0]))
-            if len(rows := _disputed(test.split, max(margin, usual))):
-                yield _suspects(
-                    samples, test.split, rows, f"In {test.split.name}, the model is sure of another class for"
-                )
+        if is_classified and not samples.is_mostly_training(test.split) and len(rows := _disputed(test.split, margin)):
+            yield _suspects(samples, test.split, rows, f"In {test.split.name}, the model is sure of another class for")
 
 
 def _suspects(samples: Samples, split: Split, rows: Array, opening: str) -> Finding:
@@ -179,7 +176,7 @@ def _suspects(samples: Samples, split: Split, rows: Array, opening: str) -> Find
         split,
         f"{opening} {len(rows):,} of {plural(len(split), 'sample')}"
         + (f", first of all {listing(names, 5)}." if names else "."),
-        "Look at them on the Data page, and correct or drop those that are mislabelled.",
+        "Look at them on the Data page, and correct or drop those that are mislabelled. Some may only be hard.",
         rows,
         severity="note",
         source=None,

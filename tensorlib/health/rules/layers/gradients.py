@@ -88,9 +88,9 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
             )
     # The gradients of queries and keys are products of each other, and so start tiny while the rest gets through.
     is_of_scores = all(is_a_query_or_key(finding.name) for finding in findings)
-    yield from (
-        replace(finding, severity="note") if is_of_scores else finding for finding in merged(findings, "gradient")
-    )
+    advice = "That is usual while attention is still uniform. It matters only if the loss stays high."
+    for finding in merged(findings, "gradient"):
+        yield replace(finding, severity="note", advice=advice) if is_of_scores else finding
 
 
 @rule(
