@@ -401,6 +401,7 @@ class Evaluation(Fact, frozen=True):
     printed: Sequence[PrintedAccuracy] = ()  # After it, and before the next pass.
     pairs: Sequence[tuple[int, int, int]] = ()  # Of tags or pixels, the commonest (label, prediction, count).
     is_read_as_text: bool = False  # Whether the script then decoded as many rows, or listed its predicted tokens.
+    is_unrolled: bool = False  # Whether the script calls a recurrent cell, whose input is only one time step.
 
 
 # The weights' history, the schedule and the code.

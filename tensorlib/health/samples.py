@@ -198,7 +198,8 @@ class Samples:
         name = next((series[0].name for series in self.evidence.series(Role.INPUT)), "loss")
         indices = np.zeros(0, int) if rows is None else split.samples["index"][rows[:_MOST_LISTED]]
         step = int(split.samples["first_step"].min())
-        finding = Finding("", "warning", name, step, [], message, advice=advice, source=split.info.source)
+        source = next((test.last.source for test in self.evaluated if test.split is split), split.info.source)
+        finding = Finding("", "warning", name, step, [], message, advice=advice, source=source)
         return replace(finding, split=split.name, samples=indices[indices >= 0].tolist(), **details)
 
 

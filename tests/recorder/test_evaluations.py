@@ -105,6 +105,103 @@ def test_values_and_masks_are_scored_too(cli, tmp_path):
         )
 
 
+def loader_of(y=Y):
+    return DataLoader(TensorDataset(X, y), 8)
+
+
+def trained(model, loss_of=functional.cross_entropy, y=Y):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, target in loader_of(y):
+        optimizer.zero_grad()
+        loss_of(model(x), target).backward()
+        optimizer.step()
+    return model
+
+
+def test_two_models_that_take_turns_on_a_loader_are_each_scored_whole(tmp_path):
+    with recording(tmp_path):
+        model, average, hits = trained(mlp()), mlp(1).eval(), [0, 0]
+        with torch.no_grad():
+            for x, y in loader_of():
+                hits[0] += int((model(x).argmax(1) == y).sum())
+                hits[1] += int((average(x).argmax(1) == y).sum())
+    scored = [(found.samples, round(50 * found.accuracy)) for found in last_evaluations(tmp_path)]
+    assert scored == [(50, count) for count in hits]
+
+
+def last_evaluations(folder):
+    return [
+        *[facts.evaluated for facts in tensorlib.open(folder).facts(None).steps.values() if facts.evaluated][
+            -1
+        ].values()
+    ]
+
+
+def test_a_cell_that_is_unrolled_by_hand_is_scored_on_its_last_output(tmp_path):
+    def unrolled(x):
+        state = torch.zeros(len(x), 3)
+        for column in x.split(1, 1):
+            state = cell(column, state)
+        return state
+
+    with recording(tmp_path):
+        optimizer = torch.optim.SGD((cell := nn.RNNCell(1, 3)).parameters(), 0.1)
+        functional.cross_entropy(unrolled(X), Y).backward()
+        optimizer.step()
+        with torch.no_grad():
+            hits = sum(int((unrolled(x).argmax(1) == y).sum()) for x, y in loader_of())
+    assert [(found.samples, round(50 * found.accuracy)) for found in last_evaluations(tmp_path)] == [(50, hits)]
+
+
+@pytest.mark.parametrize("reason", [None, "features", "shifted labels", "placeholders", "several labels"])
+def test_a_loader_s_labels_stand_for_targets_only_where_they_suit_the_task(reason, tmp_path):
+    labels = {"shifted labels": Y + 1, "placeholders": 0 * Y}.get(reason, Y)
+    with recording(tmp_path):
+        if reason == "shifted labels":
+            model = trained(mlp(), lambda scores, y: functional.cross_entropy(scores, y - 1), labels)
+        elif reason == "several labels":
+            bits = functional.binary_cross_entropy_with_logits
+            model = trained(mlp(), lambda scores, y: bits(scores, (y[:, None] >= torch.arange(3)).float()))
+        else:
+            model = trained(mlp())
+        with torch.no_grad():
+            assert len([(model[0] if reason == "features" else model)(x).numpy() for x, _ in loader_of(labels)]) == 7
+    assert [found.targets for found in last_evaluations(tmp_path)] == [0 if reason else 50]
+
+
+def test_features_taken_afterwards_leave_the_evaluation_in_place(cli, tmp_path):
+    with recording(tmp_path):
+        model, loader = trained(mlp()), loader_of()
+        with torch.no_grad():
+            hits = sum(int((model(x).argmax(1) == y).sum()) for x, y in loader)
+            assert len([model[0](x) for x, _ in loader]) == 7
+    answer = cli("score", tmp_path, "--json").json
+    assert (answer["samples"], answer["metrics"]["accuracy"]) == (50, pytest.approx(hits / 50))
+
+
+def test_an_autoencoder_s_pixels_are_scored_as_values(cli, tmp_path):
+    model, pixels = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid()), torch.rand(50, 4)
+    with recording(tmp_path):
+        trained(model, functional.binary_cross_entropy, pixels)
+        with torch.no_grad():
+            functional.binary_cross_entropy(output := model(X), pixels)
+    assert cli("score", tmp_path, "--json").json["metrics"]["mae"] == pytest.approx(
+        float((output - pixels).abs().mean())
+    )
+
+
+def test_a_graph_s_held_out_nodes_are_no_leak(tmp_path):
+    with recording(tmp_path):
+        optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            functional.cross_entropy(model(X)[:30], Y[:30]).backward()
+            optimizer.step()
+        with torch.no_grad():
+            test_loss = functional.cross_entropy(model(X)[30:], Y[30:])
+    assert test_loss > 0 and "split-leak" not in [finding.rule for finding in tensorlib.check(tmp_path)]
+
+
 def test_targets_that_only_an_iou_uses(cli, tmp_path):
     model, pictures, masks = nn.Conv2d(1, 3, 1), torch.randn(6, 1, 20, 20), torch.randint(3, (6, 20, 20))
     with recording(tmp_path):

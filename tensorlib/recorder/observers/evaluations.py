@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
@@ -13,7 +14,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlib.analysis.samples.collecting import Identities
-from tensorlib.core.facts import Evaluation, Facts
+from tensorlib.core.facts import Evaluation, Facts, PrintedAccuracy
 from tensorlib.core.samples import IGNORED, SplitInfo
 from tensorlib.recorder import events
 from tensorlib.recorder.network.forward import Inputs
@@ -27,7 +28,12 @@ from tensorlib.recorder.pytorch.reported_results import reports
 from tensorlib.recorder.pytorch.tensors import tensors_in
 from tensorlib.recorder.samples.boxes import has_boxes
 from tensorlib.recorder.samples.draws import Draw
-from tensorlib.recorder.samples.evaluated_batch import EvaluatedBatch, predictions_among, without_broadcast
+from tensorlib.recorder.samples.evaluated_batch import (
+    EvaluatedBatch,
+    predictions_among,
+    take_drawn_targets,
+    without_broadcast,
+)
 from tensorlib.recorder.samples.evaluation_tensors import EvaluationTensors
 from tensorlib.recorder.samples.given import Given, main_among
 from tensorlib.recorder.samples.scores import confusion_of
@@ -51,6 +57,7 @@ class _Split:
     prefix: str | None = None  # Of its tensors and curves. The first evaluation with targets has none.
     info: SplitInfo | None = None
     is_due: bool = True
+    scored_at: int | None = None  # The last step at which it had targets.
     latest: "_Round | None" = None  # While its tensors haven't been saved.
 
 
@@ -76,10 +83,22 @@ class _Round:
     batch: tuple[EvaluatedBatch, Draw | None] | None = None
     has_loss_function: bool = False
     has_reported_loss: bool = False
+    has_drawn_targets: bool = False
+    is_unrolled: bool = False
     is_in_training_mode: bool = False
     broadcast: list[list[int]] | None = None
     listed_tokens: int = 0
+    decoded_rows: int = 0
+    printed: Sequence[PrintedAccuracy] = ()
     pairs: Counter[tuple[int, int]] = field(default_factory=Counter)
+
+    @property
+    def key(self) -> object:
+        return self.step, self.site, self.module
+
+
+def _key_of(event: events.Inferred | events.Generated) -> object:
+    return event.step, tuple(event.lines), id(event.module)
 
 
 class Evaluations(Observer):
@@ -88,6 +107,7 @@ class Evaluations(Observer):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._round: _Round | None = None
+        self._paused: dict[object, _Round] = {}  # Several models or lines may take turns on one loader's batches.
         self._splits: dict[object, _Split] = {}  # By data set, and by site with its turn in the step.
         self._turns: Counter[tuple[int | None, Site]] = Counter()
         self._unscored: dict[Site, tuple[int, int]] = {}  # How many rounds have had no targets, and the last's step.
@@ -104,7 +124,7 @@ class Evaluations(Observer):
                 self._shapes[model.root_id] = _values_by_shape(root)
         self._was_training = any(forward.training for forward in event.now.phase.last_passes)
         if self._round and self._round.batch and self._round.batch[0].has_gradients:
-            self._round = None  # It was training after all.
+            self._round, self._paused = None, {}  # It was training after all.
         self._finish()
         self._trained_on.update(
             draw.dataset.serial for draw in self.context.draws.candidates()[-1:] if len(self._trained_on) < 64
@@ -119,9 +139,24 @@ class Evaluations(Observer):
             if not current.batch[0].answer:  # The script calls the parts of its model one after another.
                 self._look_for_targets(current, current.batch[0], event, outputs)
             return
+        if current and current.batch and self._is_a_later_time_step(current, event):
+            current.is_unrolled = True
+            self._look_for_targets(current, current.batch[0], event, outputs)
+            return
         if taken := self._take_batch(event, event.inputs, is_generation=False):
             taken[0].has_boxes, taken[1].has_gradients = has_boxes(outputs), event.has_gradients
             self._look_for_targets(*taken, event, outputs)
+
+    def _is_a_later_time_step(self, current: _Round, event: events.Inferred) -> bool:
+        """A recurrent cell is called on one batch again and again, and is given the state that it has returned."""
+        assert current.batch
+        batch, draw = current.batch
+        is_the_same_batch = not batch.answer and (draw is None or draw is self.context.draws.latest)
+        return (
+            current.key == _key_of(event)
+            and is_the_same_batch
+            and any(map(event.search.is_derived, event.inputs.values()))
+        )
 
     def on_generated(self, event: events.Generated) -> None:
         if taken := self._take_batch(event, event.inputs, is_generation=True):
@@ -130,14 +165,14 @@ class Evaluations(Observer):
     def _take_batch(
         self, event: events.Inferred | events.Generated, inputs: Inputs, is_generation: bool
     ) -> tuple[_Round, EvaluatedBatch] | None:
-        current, key = self._round, (event.step, tuple(event.lines), id(event.module))
-        if current is None or (current.step, current.site, current.module) != key:
-            self._finish()
-            current = self._open(event, is_generation)
+        current = self._round
+        if current is None or current.key != _key_of(event):
+            self._pause() if self._is_in_the_same_loop(event) else self._finish()
+            current = self._round = self._paused.pop(_key_of(event), None) or self._open(event, is_generation)
         self._close_batch(current)
         reports.clear()
         is_endless = current.passes >= _MOST_UNSCORED_PASSES and not current.totals and current.iterator is None
-        is_sequence_first = self.context.input_layout.is_sequence_first
+        is_sequence_first = self.context.task.is_sequence_first
         given = Given.of(inputs, is_sequence_first) if current.is_followed and not is_endless else None
         if given is None:
             main = main_among(inputs)
@@ -156,6 +191,11 @@ class Evaluations(Observer):
         current.passes, current.samples = current.passes + 1, current.samples + given.count
         current.batch = EvaluatedBatch(given, event.module), draw
         return current, current.batch[0]
+
+    def _is_in_the_same_loop(self, event: events.Inferred | events.Generated) -> bool:
+        latest, rounds = self.context.draws.latest, [*self._paused.values(), *filter(None, [self._round])]
+        is_drawing = latest is not None and any(other.iterator == latest.iterator for other in rounds)
+        return is_drawing and rounds[0].step == event.step and len(rounds) <= _MOST_SPLITS
 
     def _open(self, event: events.Inferred | events.Generated, is_generation: bool) -> _Round:
         site, step = tuple(event.lines), event.step
@@ -276,8 +316,10 @@ class Evaluations(Observer):
         is_settled = bool(current.waiting) and (current.waiting[-1][0].answer is not None or current.is_generation)
         if is_last or is_settled or sum(batch.size for batch, _ in current.waiting) > _MOST_WAITING_VALUES:
             waiting, current.waiting = current.waiting, []
+            is_whole = is_last and current.tensors is None
+            batches = [batch for batch, _ in waiting]
+            current.has_drawn_targets |= take_drawn_targets(batches, self.context.task, is_whole)
             for batch, draw in waiting:
-                batch.take_drawn_targets()
                 self._add(current, batch, draw)
 
     def _add(self, current: _Round, batch: EvaluatedBatch, draw: Draw | None) -> None:
@@ -323,13 +365,26 @@ class Evaluations(Observer):
             current.tensors = EvaluationTensors(room if is_saved else 0)
         current.tensors.add(batch)
 
-    def _finish(self) -> None:
+    def _pause(self) -> None:
         current, self._round = self._round, None
-        if current is None:
-            return
-        current.listed_tokens = current.search.listed_integers
-        current.search.forget()
+        if current is not None:
+            current.listed_tokens += current.search.listed_integers
+            current.printed, current.decoded_rows = reports.accuracies()[-_MOST_PRINTED:], reports.decoded_rows
+            current.search.forget()
+            self._paused[current.key] = current
+
+    def _finish(self) -> None:
+        self._pause()
+        rounds, self._paused = self._paused.values(), {}
+        for current in rounds:
+            self._end(current)
+
+    def _end(self, current: _Round) -> None:
         self._close_batch(current, is_last=True)
+        if current.split and current.totals:
+            current.split.scored_at = current.step
+        elif current.split and current.split.scored_at == current.step is not None:
+            return  # Features that are then taken from the same data don't replace its evaluation.
         rounds, last = self._unscored.pop(current.site, (0, 0))
         is_seldom = is_worth_following(rounds, (current.step or 0) - last)
         if not current.totals and len(self._unscored) < 1024:
@@ -350,15 +405,14 @@ class Evaluations(Observer):
             *(current.is_generation, current.step is None, current.is_in_training_mode),
             totals["likeliest_hits"] / totals["guesses"] if totals["likeliest_hits"] != totals["hits"] else None,
             current.broadcast,
+            is_unrolled=current.is_unrolled,
         )
         if accuracy is not None:
             is_text = (
-                reports.decoded_rows >= current.samples or current.listed_tokens >= totals["targets"] > current.samples
+                current.decoded_rows >= current.samples or current.listed_tokens >= totals["targets"] > current.samples
             )
             pairs = [(*pair, count) for pair, count in current.pairs.most_common(_MOST_PAIRS)]
-            evaluation = replace(
-                evaluation, pairs=pairs, printed=reports.accuracies()[-_MOST_PRINTED:], is_read_as_text=is_text
-            )
+            evaluation = replace(evaluation, pairs=pairs, printed=current.printed, is_read_as_text=is_text)
         facts = Facts(evaluated={split.name if split else f"at {current.source}": evaluation})
         if current.step is None:
             self._before_training += 1
@@ -406,6 +460,7 @@ class Evaluations(Observer):
         for prefix, saved in sorted(self._saved_at[1].items(), key=lambda pair: bool(pair[0])):
             assert saved.tensors
             about = f"This is the evaluation at {saved.source}" if saved.source else "This is an evaluation"
+            about += ", with the data loader's labels" if saved.has_drawn_targets else ""
             items += [
                 item
                 for item in saved.tensors.items(prefix, about, spool)

@@ -13,7 +13,7 @@ from tensorlib.recorder.extra_passes.samples import FixedSamples
 from tensorlib.recorder.network.fingerprints import Ledger
 from tensorlib.recorder.network.models import Models
 from tensorlib.recorder.samples.draws import Draws
-from tensorlib.recorder.samples.given import InputLayout
+from tensorlib.recorder.samples.given import TrainingTask
 from tensorlib.recorder.saving.policy import SavePolicy
 from tensorlib.recording.notes import Notes
 from tensorlib.recording.writer import Writer
@@ -32,7 +32,7 @@ class Context:
     draws: Draws
     ledger: Ledger
     special_tokens: Mapping[str, int]  # It is filled in once the tokenizer has been found.
-    input_layout: InputLayout = field(default_factory=InputLayout)
+    task: TrainingTask = field(default_factory=TrainingTask)
 
 
 class Report(NamedTuple):

@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from tensorlib.analysis.samples.collecting import BYTES_PER_SAMPLE, Collector, Contents, SampleBatch
+from tensorlib.core.data import Array
 from tensorlib.core.samples import IGNORED, TRAINING, SplitInfo
 from tensorlib.recorder import events
 from tensorlib.recorder.network.forward import ForwardPass, Inputs
@@ -63,7 +64,7 @@ class Samples(Observer):
             outputs = [output for last in passes[-2:] for output in last.outputs().values()]
             terms = loss_terms.terms_of(event.losses, outputs, may_wait=not devices.is_deferred(main.device))
         term = next((term for term in terms if term.target.numel() in main.shape[:2]), next(iter(terms), None))
-        layout = self.context.input_layout
+        task = self.context.task
         if (
             term
             and term.kind == "classes"
@@ -71,13 +72,13 @@ class Samples(Observer):
             and main.shape[0] != main.shape[1]
             and not self._collectors
         ):
-            layout.is_sequence_first = term.target.numel() == main.shape[1] and not any(
+            task.is_sequence_first = term.target.numel() == main.shape[1] and not any(
                 draw.size == len(main) for draw in draws
             )
             if main.ndim == 2 and term.target.numel() == main.numel() and not devices.is_deferred(main.device):
                 arrays = ArrayReadout({"tokens": main, "targets": term.target.reshape(main.shape)}).arrays()
-                layout.is_sequence_first = follows_down_the_rows(arrays["tokens"], arrays["targets"])
-        if (given := Given.of(inputs, layout.is_sequence_first)) is None:
+                task.is_sequence_first = follows_down_the_rows(arrays["tokens"], arrays["targets"])
+        if (given := Given.of(inputs, task.is_sequence_first)) is None:
             return
         # Each step empties the processor's caches, so small batches cost much less if several are handled in a row.
         is_small, is_late = given.shown.numel() <= _MOST_GROUPED_VALUES, devices.is_deferred(main.device)
@@ -114,7 +115,7 @@ class Samples(Observer):
         else:
             target = term.target.to(term.output.device, torch.int64, copy=True)
             logs = scores.of_the_targets(term.output, target)
-            if self.context.input_layout.is_sequence_first and term.output.ndim == 2:
+            if self.context.task.is_sequence_first and term.output.ndim == 2:
                 logs, target = (values.reshape(-1, given.count).T for values in (logs, target))
             return partial(scores.of_positions, logs, target, given.count, term.classes, term.ignored, is_text)
         copied = scored and scored.detached()
@@ -137,6 +138,7 @@ class Samples(Observer):
             signatures = [arrays[key] for key in ("signature", "label_signature") if key in arrays]
             draw = self.context.draws.take(draws, given.count, signatures)
             identities = draw.identities if draw else None
+            self._learn_the_task(scored, draw, arrays.get("label_signature"))
             # Beside a loader's samples, other batches are made up: a generator's noise, or an attack's pictures.
             self._has_loader |= identities is not None
             if self._has_loader and identities is None:
@@ -154,6 +156,13 @@ class Samples(Observer):
                     else _info(given, scored, draw, forward),
                     batch,
                 )
+
+    def _learn_the_task(self, scored: Scores | None, draw: Draw | None, labels: Array | None) -> None:
+        task = self.context.task
+        if scored:
+            task.class_count = scored.class_count if scored.kind == "class" else task.class_count or 0
+        if draw and labels is not None and draw.signatures and not task.takes_the_loaders_labels:
+            task.takes_the_loaders_labels = labels.tobytes() in draw.signatures.values()
 
     def on_samples_evaluated(self, event: events.SamplesEvaluated) -> None:
         self._take_arrived(wait=True)

@@ -179,6 +179,8 @@ def _name_in_the_script(dataset: Any) -> str:
     loaders = [
         name for name, value in variables if DataLoader in type(value).__mro__ and vars(value).get("dataset") is dataset
     ]
+    # The loaders of several folds may share one data set, and it then isn't known which of them is meant.
+    loaders = loaders if len({id(vars(sys.modules["__main__"])[name]) for name in loaders}) == 1 else []
     return next(
         (name for name in (*loaders, *(name for name, value in variables if value is dataset)) if name[0] != "_"), ""
     )

@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -14,7 +14,7 @@ from tensorlib.recorder.network.forward import Inputs
 from tensorlib.recorder.pytorch.tensors import is_plain, on_host
 from tensorlib.recorder.samples import scores
 from tensorlib.recorder.samples.draws import Draw
-from tensorlib.recorder.samples.given import Given
+from tensorlib.recorder.samples.given import Given, TrainingTask
 from tensorlib.recorder.samples.scores import Scores
 from tensorlib.recorder.samples.target_search import Match
 from tensorlib.recorder.saving import fused_heads, logits
@@ -22,6 +22,7 @@ from tensorlib.recorder.saving.fused_heads import FusedOutput
 
 _MOST_COPIED = 2**24  # Of a larger output, only the predicted classes wait for the targets.
 _PROBABILITY_TOLERANCE = 1e-2
+_LEAST_PLACEHOLDERS = 32
 
 
 @dataclass(frozen=True)
@@ -97,13 +98,12 @@ class EvaluatedBatch:
             tensor.clone() for tensor in others if tensor is not None and tensor.shape[:1] == (self.given.count,)
         ]
 
-    def take_drawn_targets(self) -> None:
-        """Take the loader's tensor for the target, if it is the only one that fits an output."""
-        for name, output in self.outputs.items() if not self.answer else ():
+    def drawn_answer(self) -> Answer | None:
+        """Pair an output with the loader's tensor, if that is the only one that fits it."""
+        for name, output in self.outputs.items():
             if len(answers := list(filter(None, (self.fitted(name, output, tensor) for tensor in self._drawn)))) == 1:
-                self.answer = answers[0]
-                self.reduce_answer()
-                return
+                return answers[0]
+        return None
 
     def reduce_answer(self) -> None:
         """Copy the answer out of the script's tensors, keeping only the likeliest tokens of a large vocabulary."""
@@ -215,13 +215,18 @@ class EvaluatedBatch:
     def _of_values(
         self, kind: LossKind, name: str, output: torch.Tensor, target: torch.Tensor, are_logits: bool = True
     ) -> Answer | None:
-        output = output.float().logit(1e-7) if kind == "binary" and not are_logits else output
+        given, output = output, output.float().logit(1e-7) if kind == "binary" and not are_logits else output
         scored = scores.of_values(kind, output, target, self.given.count)
         if scored is None:
             return None
         shape: tuple[int, ...] = output.shape if len(output) == self.given.count else (self.given.count, -1)
         shape = (self.given.count,) if output.numel() == self.given.count else shape
-        name = f"{name}/logits" if kind == "binary" and "logit" not in name else name
+        if kind == "binary" and bool(
+            (target % 1 != 0).any()
+        ):  # Such targets are values, as an autoencoder's pixels are.
+            name, output = (f"{name}/sigmoid", output.sigmoid()) if are_logits else (name, given)
+        elif kind == "binary" and "logit" not in name:
+            name = f"{name}/logits"
         return Answer(name, output.reshape(shape), target.reshape(shape), scored)
 
     def _of_guesses(self, name: str, guesses: torch.Tensor, target: torch.Tensor) -> Answer:
@@ -229,6 +234,24 @@ class EvaluatedBatch:
         shape = (count,) if target.numel() == count else target.shape if len(target) == count else (count, -1)
         scored = scores.of_guesses(guesses, target, count, self.given.geometry.kind == "tokens")
         return Answer(name, guesses.long().reshape(shape), target.long().reshape(shape), scored)
+
+
+def take_drawn_targets(batches: Sequence[EvaluatedBatch], task: TrainingTask, is_whole: bool) -> bool:
+    """Where the script compares out of sight, take the loader's labels if they suit the task, and say whether so."""
+    answers = {batch: answer for batch in batches if not batch.answer and (answer := batch.drawn_answer())}
+    classified = [answer for answer in answers.values() if answer.scores.kind == "class"]
+    if classified:
+        labels = torch.cat([answer.target.flatten() for answer in classified])
+        # Features may look like class scores, and a set without labels often has placeholders.
+        classes = max(int(labels.max()) + 1, 2) if task.class_count is None else task.class_count
+        are_placeholders = len(labels) >= _LEAST_PLACEHOLDERS and int(labels.min()) == int(labels.max())
+        is_as_trained = classified[0].scores.class_count == classes and task.takes_the_loaders_labels is not False
+        if not is_as_trained or (are_placeholders and is_whole):
+            return False
+    for batch, answer in answers.items():
+        batch.answer = answer
+        batch.reduce_answer()
+    return bool(answers)
 
 
 def predictions_among(outputs: Inputs, count: int) -> dict[str, torch.Tensor]:

@@ -27,10 +27,12 @@ _MOST_OTHER_INPUTS, _MOST_OTHER_VALUES, _MOST_TOKENS = 3, 256, 2**22
 
 
 @dataclass
-class InputLayout:
-    """What training's targets have shown about the inputs, which an evaluation can't see in time."""
+class TrainingTask:
+    """What training's targets have shown, which an evaluation can't see in time."""
 
     is_sequence_first: bool = False
+    class_count: int | None = None  # It is 0 where a sample's target is no single class.
+    takes_the_loaders_labels: bool | None = None  # A script may shift or map them before its loss.
 
 
 def main_among(inputs: Inputs) -> tuple[str, torch.Tensor] | None:

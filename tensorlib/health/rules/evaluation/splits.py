@@ -48,12 +48,23 @@ def split_leak(evidence: Evidence) -> Iterator[Finding]:
     if not samples.has_training:
         yield from _leaks_among_files(samples)
         return
-    tests = [test for test in samples.require_evaluated(samples.scanned) if not test.last.is_generation]
+    tests = samples.require_evaluated(samples.scanned)
+    tests = [test for test in tests if not (test.last.is_generation or test.last.is_unrolled)]
     if not tests:
         raise MissingData(EVALUATION)
-    if not (evidence.loss and evidence.loss.has_moving_target):
+    if not (evidence.loss and evidence.loss.has_moving_target) and not _is_transductive(evidence):
         findings = filter(None, (_leak(samples, test) for test in tests))
         yield from sorted(findings, key=lambda finding: finding.severity == "note")[:1]
+
+
+def _is_transductive(evidence: Evidence) -> bool:
+    """A graph's nodes all go through the model at each step, and the loss takes only those of training."""
+    table = evidence.samples.training
+    return any(
+        batch.input.shape[:1] == [len(table)] and batch.target.count < len(table)
+        for _, batch in evidence.batches
+        if batch.input and batch.target
+    )
 
 
 def _leak(samples: Samples, test: Evaluated) -> Finding | None:
