@@ -54,6 +54,13 @@ def test_a_batch_that_is_drawn_at_random_is_fitted_even_at_a_low_rate(tmp_path):
     assert line.ys[-1] < 0.2 * line.ys[0]
 
 
+def test_a_data_set_that_is_made_for_each_epoch_is_scanned_and_fitted(tmp_path):
+    run = tensorlib.open(dry_run(early_bugs.with_a_new_data_set_for_each_epoch, (), tmp_path / "run"))
+    findings, (fit,) = tensorlib.check(run), dry_run_figures.fit(Selection(run)).lines
+    assert (alarms(findings), fit.ys[-1] < fit.ys[0]) == ([], True)
+    assert any("all 256 samples" in attempt.text for attempt in findings.report.experiments)
+
+
 def test_layers_that_wait_to_be_unfrozen_are_no_fault(tmp_path):
     findings = tensorlib.check(dry_run(early_bugs.unfreezing_gradually, (), tmp_path / "run"))
     assert (alarms(findings), [finding.severity for finding in findings if finding.rule == "frozen"]) == ([], ["note"])

@@ -201,6 +201,16 @@ def without_a_loader():
         optimizer.step()
 
 
+def with_a_new_data_set_for_each_epoch():
+    (x, y), model = table(), mlp(nn.Identity())
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(100):
+        for inputs, labels in DataLoader(TensorDataset(x[:256], y[:256]), 16, shuffle=True):
+            optimizer.zero_grad()
+            functional.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+
+
 def unfreezing_gradually():
     (x, y), model = table(), mlp(nn.Identity())
     optimizer = torch.optim.Adam(model.parameters(), 0.01)

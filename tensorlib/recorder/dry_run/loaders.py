@@ -39,6 +39,7 @@ class Loaders:
         self._iterators: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
         self._feeds: dict[object, Feed] = {}
         self._drawn: dict[Feed, None] = {}
+        self._latest: Feed | None = None
         self.is_following, self.steps = True, 0
 
     def install(self, patches: Patches) -> None:
@@ -67,7 +68,7 @@ class Loaders:
                 if feed and self.is_following:
                     feed.batches.append(cloned(batch))  # The loop may change it in place.
                     feed.has_had_non_finite |= non_finite_among(dict(tensors_in(batch))) is not None
-                    self._drawn[feed] = None
+                    self._drawn[feed], self._latest = None, feed
                 return batch
 
             return noted
@@ -90,7 +91,16 @@ class Loaders:
     def of_training(self) -> list[Feed]:
         """Return the feeds that are drawn from at most steps, or else the one that the first step was to use."""
         feeds = sorted(self._feeds.values(), key=lambda feed: -feed.turns)
-        return [feed for feed in feeds if feed.turns > self.steps / 2] or ([] if self.steps else feeds[-1:])
+        usual = [feed for feed in feeds if feed.turns > self.steps / 2]
+        return usual or (self._made_for_each_epoch()[-1:] if self.steps else feeds[-1:])
+
+    def _made_for_each_epoch(self) -> list[Feed]:
+        """Return training's feeds, oldest first, where one line makes its data set anew for each epoch."""
+        trained = [feed for feed in self._feeds.values() if feed.turns > 1]
+        source = trained[-1].source if trained else None
+        return [
+            feed for feed in self._feeds.values() if feed.source == source and (feed.turns > 1 or feed is self._latest)
+        ]
 
     def others(self) -> list[Feed]:
         """Return the feeds of the other loaders that exist, named as in the script."""
@@ -102,7 +112,7 @@ class Loaders:
         for loader in list(self._sources):
             feed = self._feed_of(loader)
             feed.name = names.get(id(loader)) or feed.name or names.get(id(loader.dataset), "")
-        return [feed for feed in feeds if feed not in self.of_training]
+        return [feed for feed in feeds if feed not in (*self.of_training, *self._made_for_each_epoch())]
 
     def repeat_last_batches(self) -> None:
         for feed in self.of_training:
