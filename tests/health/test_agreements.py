@@ -113,6 +113,15 @@ def a_copy_evaluated_without_eval_or_no_grad(bug):
     assert sum((served.train(bug)(x).argmax(1) == y).sum() for x, y in DataLoader(TensorDataset(*table(64)), 4))
 
 
+@case("evaluation-mismatch", "standard deviation")
+def an_autoencoder_meets_anomalies_or_raw_values(bug):
+    x = torch.randn(320, 4)
+    model = train(nn.Linear(4, 4), TensorDataset(x[:256], x[:256]), loss_of=functional.mse_loss)
+    with torch.no_grad():
+        others = x[256:] * 255 if bug else x[256:] * 2 + 1
+        functional.mse_loss(model(others) + 1, others)
+
+
 @case("label-mapping", "renamed")
 def classes_numbered_anew(bug):
     model, (x, y) = trained(), table(96)

@@ -23,6 +23,7 @@ from tensorlib.health.tensor_statistics import MissingData
 MISMATCH_RATIO = Threshold("mismatch_ratio", 1.7)
 _LEAST_VALUES = 64
 _OUTSIDE_SHARE = 0.75
+_ANOMALY_EXPONENT = 3  # An autoencoder is often tested on anomalies, so its limit is raised to this power.
 _SAME_DOMAIN = 0.1  # Of the distance between the two splits' means and standard deviations.
 _RANGE_MARGIN = 1.3  # The standard deviation must lie outside the training batches' range by this factor.
 _HARMLESS_LOSS_RATIO = 1.1  # An evaluation loss within this multiple of the training loss shows no harm.
@@ -49,8 +50,17 @@ def evaluation_mismatch(evidence: Evidence) -> Iterator[Finding]:
         if evidence.loss and evidence.loss.has_moving_target:
             tests = [test for test in tests if _is_beyond(samples.training, test.split)]
         tests = [test for test in tests if not _is_adapted_to(evidence, test)]
-        differences = (preparation.difference(samples, test, evidence.limits[MISMATCH_RATIO]) for test in tests)
+        ratio = evidence.limits[MISMATCH_RATIO] ** (_ANOMALY_EXPONENT if _reconstructs_its_input(evidence) else 1)
+        differences = (preparation.difference(samples, test, ratio) for test in tests)
         yield from list(filter(None, differences))[:1]
+
+
+def _reconstructs_its_input(evidence: Evidence) -> bool:
+    pairs = [(batch.input, batch.target) for _, batch in evidence.batches if batch.input and batch.target]
+    return bool(pairs) and all(
+        (target.count, target.min, target.max) == (math.prod(stats.shape), stats.min, stats.max)
+        for stats, target in pairs
+    )
 
 
 def _is_adapted_to(evidence: Evidence, test: Evaluated) -> bool:

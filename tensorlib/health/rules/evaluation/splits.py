@@ -98,7 +98,9 @@ def _leak(samples: Samples, test: Evaluated) -> Finding | None:
     is_serious = (
         share >= samples.evidence.limits[LEAKED_SHARE] and len(rows) >= _LEAST_LEAKED and len(split) >= _LEAST_SAMPLES
     )
-    is_meant = (share >= _WHOLE or not test.last.passes) and not is_named_held_out
+    # A model that has been scored elsewhere may go on to predict for anything, as a recommender does for all items.
+    is_in_use = not test.last.targets and any(other.last.targets for other in samples.evaluated)
+    is_meant = (share >= _WHOLE or not test.last.passes or is_in_use) and not is_named_held_out
     how = "are the very same entries of one data set as" if is_same_sample else "have exactly the inputs of"
     how, example = ("are copies of", text) if (text := _example_text(copies)) else (how, "")
     return samples.finding(

@@ -12,7 +12,9 @@ _MOSTLY_VISIBLE = 0.5  # BERT's recipe leaves a tenth of its targets as they are
 
 def teacher_forced(samples: Samples) -> Finding | None:
     """A loss or a token accuracy is rightly teacher-forced. A text stands for what the model would write."""
-    tests = [test for test in samples.evaluated if test.last.is_read_as_text and not test.last.is_generation]
+    # Where one line has the loss and generates too, the texts that are read are the generated ones.
+    generating = {test.last.source for test in samples.evaluated if test.last.is_generation}
+    tests = [test for test in samples.evaluated if test.last.is_read_as_text and test.last.source not in generating]
     test = next((test for test in tests if test.last.targets >= _LEAST_TOKENS * test.last.samples), None)
     if test is None or not samples.has_training or not samples.writes_text:
         return None
