@@ -65,6 +65,7 @@ class _Use(Event):
     root: nn.Module  # The whole model, of which the module may be a part.
     is_trained_model: bool
     lines: Sequence[Line]
+    columns: tuple[int | None, ...]
     inputs: Inputs
     search: TargetSearch
 

@@ -62,6 +62,9 @@ def rank_and_ranks() -> tuple[int, int]:
     return ranks_in_environment()
 
 
+_Use = tuple[Training, int | None, nn.Module, nn.Module, bool, list[Line], tuple[int | None, ...], Inputs, TargetSearch]
+
+
 class _Call(NamedTuple):
     """An outermost call that may be an inference, while it runs."""
 
@@ -252,24 +255,17 @@ class Session:
                 if use := self._use(call):
                     use[0].publish(events.Inferred(*use[1:], output, call.has_gradients))
 
-    def _use(
-        self, call: _Call
-    ) -> tuple[Training, int | None, nn.Module, nn.Module, bool, list[Line], Inputs, TargetSearch] | None:
+    def _use(self, call: _Call) -> _Use | None:
         """Return the training that a call belongs to, and what the events of a model's uses have in common."""
-        location = call.location
+        # A part may outlive its model, as the base does when an adapter is merged into it.
+        location = call.location if call.location and call.location.model.root is not None else None
         training, root = (location.training, location.model.root) if location else (self.router.current(), call.module)
         if training is None or root is None or next(root.parameters(), None) is None:
             return None
         is_trained = location is not None and location.model.is_trainable
         return (
-            training,
-            training.numbering.last,
-            call.module,
-            root,
-            is_trained,
-            call.lines,
-            call.inputs,
-            self._thread.search,
+            *(training, training.numbering.last, call.module, root, is_trained),
+            *(call.lines, source_lines.columns(_MOST_LINES), call.inputs, self._thread.search),
         )
 
     def _compared(self, match: Match) -> None:

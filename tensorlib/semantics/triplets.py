@@ -46,12 +46,20 @@ def triplets_among(fields: Fields) -> list[Triplet]:
             has_no_target,
             not is_given_to_loss,
             is_of_training,
+            _feeds_another_model(field, fields),
             is_a_confidence and len(field.shape) < 2,
             is_a_confidence,
         )
 
     ordered = [triplets[field.name] for field in sorted(predictions, key=unlikeliness)]
     return ordered if named else [triplet for triplet in ordered if triplet.target]
+
+
+def _feeds_another_model(output: SampleField, fields: Fields) -> bool:
+    """A recording names tensors by their models, and `output/generator` has the shape of `input/critic`."""
+    kind, _, model = output.name.partition("/")
+    inputs = (field for name, field in fields.items() if name.startswith("input/") and name != f"input/{model}")
+    return kind == "output" and f"input/{model}" in fields and any(field.shape == output.shape for field in inputs)
 
 
 def triplet_around(prediction: SampleField, fields: Fields, target_name: str | None = None) -> Triplet:

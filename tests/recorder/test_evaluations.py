@@ -202,6 +202,34 @@ def test_a_graph_s_held_out_nodes_are_no_leak(tmp_path):
     assert test_loss > 0 and "split-leak" not in [finding.rule for finding in tensorlib.check(tmp_path)]
 
 
+def test_two_calls_on_one_line_are_two_evaluations(tmp_path):
+    with recording(tmp_path):
+        model = trained(mlp())
+        with torch.no_grad():
+            losses = functional.cross_entropy(model(X), Y), functional.cross_entropy(model(-X[:20]), Y[:20])
+    assert [found.loss for found in last_evaluations(tmp_path)] == pytest.approx(list(map(float, losses)))
+
+
+def test_a_model_is_evaluated_after_its_adapter_is_merged(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    with recording(tmp_path):
+        model = trained(get_peft_model(mlp(), LoraConfig(target_modules=["0", "2"]))).merge_and_unload()
+        with torch.no_grad():
+            loss = functional.cross_entropy(model.eval()(X), Y)
+    assert [found.loss for found in last_evaluations(tmp_path)] == pytest.approx([float(loss)])
+
+
+def test_a_generator_s_output_is_not_scored_against_its_critic_s_labels(cli, tmp_path):
+    with recording(tmp_path):
+        generator, critic = nn.Linear(4, 2), nn.Linear(2, 1)
+        optimizer = torch.optim.SGD([*generator.parameters(), *critic.parameters()], 0.1)
+        functional.binary_cross_entropy_with_logits(critic(generator(X))[:, 0], (Y > 0).float()).backward()
+        optimizer.step()
+    prediction = cli("score", tmp_path, "--scores", "logits", "--json").json["prediction"]
+    assert tensorlib.open(tmp_path).info(prediction).shape == (50, 1)
+
+
 def test_targets_that_only_an_iou_uses(cli, tmp_path):
     model, pictures, masks = nn.Conv2d(1, 3, 1), torch.randn(6, 1, 20, 20), torch.randint(3, (6, 20, 20))
     with recording(tmp_path):

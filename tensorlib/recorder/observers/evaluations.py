@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -41,7 +41,14 @@ from tensorlib.recorder.samples.target_search import Match, TargetSearch, match_
 from tensorlib.recorder.saving.fused_heads import FusedOutput
 
 ModelKind = Literal["trained", "copy", "other"]
-Site = tuple[source_lines.Line, ...]  # The lines that lead to a call.
+
+
+class Site(NamedTuple):
+    """The places in the code that lead to a call."""
+
+    lines: tuple[source_lines.Line, ...]
+    columns: tuple[int | None, ...]
+
 
 _MOST_BYTES, _SHARE_OF_MAX_BYTES = 2**25, 1 / 200
 _MOST_SPLITS, _MOST_BEFORE_TRAINING = 7, 16
@@ -98,7 +105,7 @@ class _Round:
 
 
 def _key_of(event: events.Inferred | events.Generated) -> object:
-    return event.step, tuple(event.lines), id(event.module)
+    return event.step, Site(tuple(event.lines), event.columns), id(event.module)
 
 
 class Evaluations(Observer):
@@ -194,11 +201,13 @@ class Evaluations(Observer):
 
     def _is_in_the_same_loop(self, event: events.Inferred | events.Generated) -> bool:
         latest, rounds = self.context.draws.latest, [*self._paused.values(), *filter(None, [self._round])]
-        is_drawing = latest is not None and any(other.iterator == latest.iterator for other in rounds)
+        # Without a loader, a script slices its batches itself, and only the step says that the loop is over.
+        iterators = {other.iterator for other in rounds}
+        is_drawing = iterators == {None} or (latest is not None and latest.iterator in iterators)
         return is_drawing and rounds[0].step == event.step and len(rounds) <= _MOST_SPLITS
 
     def _open(self, event: events.Inferred | events.Generated, is_generation: bool) -> _Round:
-        site, step = tuple(event.lines), event.step
+        site, step = Site(tuple(event.lines), event.columns), event.step
         kind: ModelKind = "trained" if event.is_trained_model else self._kind_of(event.module, step)
         rounds, last = self._unscored.get(site, (0, 0))
         is_seldom = is_worth_following(rounds, (step or 0) - last)
@@ -228,7 +237,7 @@ class Evaluations(Observer):
         split = self._splits.get(by_data) or self._splits.get(by_site)
         if split is None:
             # One function often evaluates several data sets, so the outermost line tells them apart.
-            line = next((number for file, number in reversed(current.site) if source_lines.is_the_users(file)), 0)
+            line = next((number for file, number in reversed(current.site.lines) if source_lines.is_the_users(file)), 0)
             plain = "generation" if current.is_generation else "evaluation"
             wanted = [draw.dataset.name if draw else "", plain, f"{plain}_at_line_{line}"]
             taken = {"", "train", *(other.name for other in self._splits.values())}
@@ -441,6 +450,9 @@ class Evaluations(Observer):
     def on_weights_saved(self, event: events.WeightsSaved) -> None:
         self._finish()
 
+    def on_weights_loaded(self, event: events.WeightsLoaded) -> None:
+        self._finish()
+
     def on_evaluations_ending(self, event: events.EvaluationsEnding) -> None:
         self._finish()
         waiting = {split: latest.step or 0 for split in self._splits.values() if (latest := split.latest)}
@@ -471,9 +483,11 @@ class Evaluations(Observer):
 
 
 def _values_by_shape(module: nn.Module) -> Counter[torch.Size]:
+    """A model is the same one after its adapters have been merged into it."""
     values: Counter[torch.Size] = Counter()
-    for parameter in (parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)):
-        values[parameter.shape] += math.prod(parameter.shape)
+    for name, parameter in module.named_parameters():
+        if "lora_" not in name and not nn.parameter.is_lazy(parameter):
+            values[parameter.shape] += math.prod(parameter.shape)
     return values
 
 

@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -34,6 +34,22 @@ def stack(until: int | None = None) -> Iterator[Line]:
         if not frame.f_code.co_filename.startswith(_MACHINERY):
             yield frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
+
+
+def columns(most: int) -> tuple[int | None, ...]:
+    """Return where in the user's running lines each call begins, which tells two calls on one line apart."""
+    found: list[int | None] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and len(found) < most:
+        if is_the_users(frame.f_code.co_filename):
+            found.append(_column(frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(found)
+
+
+@lru_cache(maxsize=256)
+def _column(code: CodeType, offset: int) -> int | None:
+    return next(islice(code.co_positions(), offset // 2, None))[2]
 
 
 def caller_drops_the_result() -> bool:

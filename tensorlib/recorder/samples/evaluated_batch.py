@@ -46,7 +46,7 @@ class EvaluatedBatch:
         self.answer: Answer | None = None
         # How often the model's best class is the sample's own label, where the script compares others.
         self.likeliest_hits: torch.Tensor | None = None
-        self.has_gradients = False
+        self.has_gradients = self.has_the_scripts_guesses = False
         self._drawn: list[torch.Tensor] = []
         self._targets_alone: Scores | None = None
 
@@ -157,7 +157,7 @@ class EvaluatedBatch:
         if guesses.numel() == target.numel() and (
             ours is None or not torch.equal(ours.flatten(), guesses.long().flatten())
         ):
-            self.answer = self._of_guesses(name, guesses, target)
+            self.answer, self.has_the_scripts_guesses = self._of_guesses(name, guesses, target), ours is not None
         if ours is None and output is not None and output.numel() == target.numel():  # It regresses the class's number.
             ours, answer = output.round(), None
         labels = [tensor for tensor in self._drawn if tensor.numel() == target.numel() and tensor.dtype is target.dtype]

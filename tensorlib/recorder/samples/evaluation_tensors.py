@@ -29,6 +29,7 @@ class EvaluationTensors:
     _names: tuple[str, str] = ("input", "output")
     _stride: int = 1  # Of the pictures, or 0 once the inputs have been given up.
     _keeps_guesses: bool = False
+    _has_the_scripts_guesses: bool = False
     _is_thinned: bool = False
     _is_text: bool = False
     _vocabulary: int = 0
@@ -41,6 +42,7 @@ class EvaluationTensors:
         # A script's own way to choose a class may agree with ours in one batch and not in the next.
         if batch.answer and not batch.answer.prediction.is_floating_point() and not batch.answer.likeliest:
             self._keep_guesses()
+            self._has_the_scripts_guesses |= batch.has_the_scripts_guesses
         parts = self._parts_of(batch)
         first = {name: kept[0] for name, kept in self._parts.items()}
         if first and "input" in parts and not self._fits(parts["input"], first.get("input")):
@@ -117,6 +119,7 @@ class EvaluationTensors:
         arrays = {name: _joined(parts, _FILLS.get(name, 0)) for name, parts in self._parts.items() if name != "guesses"}
         input_name, output_name = (prefix + name for name in self._names)
         covered = f"{about}, for its first {self.count:,} samples." if self.is_partial else f"{about}."
+        covered += " It has the script's own predictions, such as an ensemble's." * self._has_the_scripts_guesses
         is_small = self._stride > 1 or self._is_thinned
         described = {
             "input": (input_name, Role.INPUT, "These are thinned to save space." if is_small else ""),
