@@ -174,7 +174,9 @@ class Evaluations(Observer):
     ) -> tuple[_Round, EvaluatedBatch] | None:
         current = self._round
         if current is None or current.key != _key_of(event):
-            self._pause() if self._is_in_the_same_loop(event) else self._finish()
+            if not self._is_in_the_same_loop(event):
+                self._finish()
+            self._pause()
             current = self._round = self._paused.pop(_key_of(event), None) or self._open(event, is_generation)
         self._close_batch(current)
         reports.clear()

@@ -3,23 +3,32 @@
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from tensorlib.recorder.pytorch.patches import Function, Patches
+
+_LONGEST_ADVANCE = 1000  # A position that counts tokens would take long to go through.
 
 
 class SteppedView:
     """One of timm's schedulers, with the attributes that torch's have for the same things."""
 
     def __init__(self, scheduler: Any) -> None:
-        self._scheduler, self.kind, self.optimizer = (
-            weakref.ref(scheduler),
-            type(scheduler).__name__,
-            scheduler.optimizer,
-        )
+        self._scheduler, self.optimizer = weakref.ref(scheduler), scheduler.optimizer
+        self.kind = type(scheduler).__name__
         self.last_epoch, self._is_initial = 0, True
 
-    def read_plan(self, scheduler: Any) -> None:
+    def advance(self, position: int, stepped: Callable[["SteppedView"], None]) -> None:
+        if self._is_initial:
+            self._read_plan(self._scheduler())
+            self.last_epoch = max(position - 1, 0)
+        self.last_epoch = max(self.last_epoch, position - _LONGEST_ADVANCE)
+        while self.last_epoch < position:
+            self.last_epoch += 1
+            stepped(self)
+
+    def _read_plan(self, scheduler: Any) -> None:
         settings = vars(scheduler)
         self._is_initial, self.num_warmup_steps = False, settings.get("warmup_t") or None
         if "t_initial" in settings and hasattr(scheduler, "get_cycle_length"):
@@ -56,13 +65,8 @@ def watch(patches: Patches, stepped: Callable[[SteppedView], None]) -> None:
         def watched(scheduler: Any, position: Any, *args: Any, **kwargs: Any) -> Any:
             values = values_at(scheduler, position, *args, **kwargs)
             if values is not None:  # Otherwise it counts updates and was given an epoch, or the reverse.
-                view = views.setdefault(scheduler, SteppedView(scheduler))
-                if view._is_initial:
-                    view.read_plan(scheduler)
-                    view.last_epoch = max(int(position) - 1, 0)
-                while view.last_epoch < int(position):
-                    view.last_epoch += 1
-                    stepped(view)
+                with suppress(Exception):  # A subclass may differ in any way, and the training must go on.
+                    views.setdefault(scheduler, SteppedView(scheduler)).advance(int(position), stepped)
             return values
 
         return watched

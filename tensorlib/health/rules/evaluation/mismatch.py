@@ -40,7 +40,8 @@ def evaluation_mismatch(evidence: Evidence) -> Iterator[Finding]:
     """Compare each later pass's inputs with training's: by channel, by feature and by their pattern of tokens.
 
     A later pass's inputs have another scale, order of channels, scaler, size, template or vocabulary than training's,
-    and the model does worse on them; or they are augmented at random. It needs inputs of both modes.
+    and the model does worse on them; or they are augmented at random. Inputs that the model is then adapted to don't
+    count, and an autoencoder's must differ far more. It needs inputs of both modes.
     """
     samples = evidence.samples
     if not samples.has_training:
