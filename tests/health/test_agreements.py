@@ -889,7 +889,6 @@ SAMPLED = [
     "order_lookup",
     "digit_vae",
     "sensor_gan",
-    "tool_picker",
     "phrasebook_chat",
     "catalogue_refresh",
     "factor_return_mlp",

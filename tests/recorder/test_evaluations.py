@@ -130,11 +130,8 @@ def test_two_models_that_take_turns_on_a_loader_are_each_scored_whole(tmp_path):
 
 
 def last_evaluations(folder):
-    return [
-        *[facts.evaluated for facts in tensorlib.open(folder).facts(None).steps.values() if facts.evaluated][
-            -1
-        ].values()
-    ]
+    steps = tensorlib.open(folder).facts(None).steps.values()
+    return list([facts.evaluated for facts in steps if facts.evaluated][-1].values())
 
 
 def test_a_cell_that_is_unrolled_by_hand_is_scored_on_its_last_output(tmp_path):

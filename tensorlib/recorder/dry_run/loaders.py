@@ -112,7 +112,8 @@ class Loaders:
         for loader in list(self._sources):
             feed = self._feed_of(loader)
             feed.name = names.get(id(loader)) or feed.name or names.get(id(loader.dataset), "")
-        return [feed for feed in feeds if feed not in (*self.of_training, *self._made_for_each_epoch())]
+        trained = {*self.of_training, *self._made_for_each_epoch()}
+        return [feed for feed in feeds if feed not in trained]
 
     def repeat_last_batches(self) -> None:
         for feed in self.of_training:

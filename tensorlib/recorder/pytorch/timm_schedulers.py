@@ -52,12 +52,15 @@ def watch(patches: Patches, stepped: Callable[[SteppedView], None]) -> None:
         return
     views: weakref.WeakKeyDictionary[Any, SteppedView] = weakref.WeakKeyDictionary()
 
+    def view_of(scheduler: Any) -> SteppedView:
+        return views.get(scheduler) or views.setdefault(scheduler, SteppedView(scheduler))
+
     def watched_init(init: Function) -> Function:
         def watched(scheduler: Any, *args: Any, **kwargs: Any) -> None:
             init(scheduler, *args, **kwargs)
             # A plateau steps in its own way, through one of torch's schedulers.
             if type(scheduler).step is base.step:
-                stepped(views.setdefault(scheduler, SteppedView(scheduler)))
+                stepped(view_of(scheduler))
 
         return watched
 
@@ -66,7 +69,7 @@ def watch(patches: Patches, stepped: Callable[[SteppedView], None]) -> None:
             values = values_at(scheduler, position, *args, **kwargs)
             if values is not None:  # Otherwise it counts updates and was given an epoch, or the reverse.
                 with suppress(Exception):  # A subclass may differ in any way, and the training must go on.
-                    views.setdefault(scheduler, SteppedView(scheduler)).advance(int(position), stepped)
+                    view_of(scheduler).advance(int(position), stepped)
             return values
 
         return watched

@@ -221,9 +221,8 @@ class EvaluatedBatch:
             return None
         shape: tuple[int, ...] = output.shape if len(output) == self.given.count else (self.given.count, -1)
         shape = (self.given.count,) if output.numel() == self.given.count else shape
-        if kind == "binary" and bool(
-            (target % 1 != 0).any()
-        ):  # Such targets are values, as an autoencoder's pixels are.
+        # Fractional targets are values, as an autoencoder's pixels are.
+        if kind == "binary" and bool((target % 1 != 0).any()):
             name, output = (f"{name}/sigmoid", output.sigmoid()) if are_logits else (name, given)
         elif kind == "binary" and "logit" not in name:
             name = f"{name}/logits"
