@@ -11,7 +11,7 @@ from tensorlib.core.facts import Dependence, Facts, TensorGroup
 from tensorlib.core.samples import Split
 from tensorlib.core.selection import Selection
 from tensorlib.core.text import shape_text
-from tensorlib.figures import detection_figures, dry_run_figures, sample_figures, value_figures
+from tensorlib.figures import detection_figures, dry_run_figures, sample_figures, training_figures, value_figures
 from tensorlib.figures.figure_types import Column, Figure, Line, Lines, Table, Title
 from tensorlib.health.finding import Finding
 from tensorlib.health.proofs import Exhibit
@@ -276,4 +276,14 @@ _BUILDERS: dict[Exhibit, Callable[[Selection, Finding], Figure | None]] = {
     "scans": lambda selection, finding: dry_run_figures.scans(selection),
     "experiments": lambda selection, finding: dry_run_figures.experiments(selection),
     "fit": lambda selection, finding: dry_run_figures.fit(selection),
+    "modes": training_figures.modes,
+    "mixing": training_figures.mixing,
+    "lookahead": training_figures.lookahead,
+    "eps": training_figures.eps,
+    "culprit": training_figures.culprit,
+    "strays": training_figures.strays,
+    "batches": training_figures.different_batches,
+    "batch-labels": training_figures.batch_labels,
+    "update-ratios": training_figures.update_ratios,
+    "other-runs": training_figures.among_the_others,
 }

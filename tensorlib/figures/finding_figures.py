@@ -10,6 +10,7 @@ from tensorlib.figures.catalogue import FIGURES
 from tensorlib.figures.figure_types import Figure, Lines
 from tensorlib.health import checking
 from tensorlib.health.finding import Finding
+from tensorlib.sources.opening import parts_of
 
 
 def curve(selection: Selection, name: str, step: int | None) -> Lines:
@@ -25,9 +26,8 @@ def curve(selection: Selection, name: str, step: int | None) -> Lines:
 
 def proof_figure(selection: Selection, finding: Finding) -> Figure | None:
     """Draws the figure that the finding's link opens in the app."""
-    if (kind := checking.exhibit_of(selection.run, finding)) and (
-        figure := evidence_figures.exhibit(selection, finding, kind)
-    ):
+    kind = checking.exhibit_of(selection.run, finding)
+    if kind and (figure := evidence_figures.exhibit(*_in_its_own_run(selection, finding), kind)):
         return figure
     proven = checking.proof_of(selection.run, finding)
     if proven is None:
@@ -38,3 +38,11 @@ def proof_figure(selection: Selection, finding: Finding) -> Figure | None:
     prove = FIGURES[proof.figure].prove
     assert prove
     return prove(replace(selection, mode=finding.mode, worker=finding.worker), tensor, proof)
+
+
+def _in_its_own_run(selection: Selection, finding: Finding) -> tuple[Selection, Finding]:
+    """In a folder of runs, the samples and the facts belong to one of them."""
+    part = parts_of(selection.run).get(finding.run) if finding.run and finding.rule != "odd-run" else None
+    if part is None:
+        return selection, finding
+    return replace(selection, run=part), replace(finding, name=finding.name.removeprefix(f"{finding.run}/"), run=None)

@@ -266,9 +266,9 @@ def _location_of(run: Run, finding: Finding) -> Location:
 def exhibit_of(run: Run, finding: Finding) -> Exhibit | None:
     """Return the kind of figure that shows a finding from a recording's facts and samples, if it has one."""
     proof = RULES[finding.rule].proof
-    if finding.exhibit and not finding.run:
+    if finding.exhibit:
         return cast(Exhibit, finding.exhibit)
-    return proof.exhibit if isinstance(proof, Shown) and run.log().splits and not finding.run else None
+    return proof.exhibit if isinstance(proof, Shown) and (finding.run or run.log().worker) else None
 
 
 def proof_of(run: Run, finding: Finding) -> tuple[Proof, Tensor | None] | None:

@@ -13,7 +13,8 @@ FigureName = Literal["histogram", "over-steps", "channels", "grid", "updates", "
 Exhibit = Literal[
     "samples", "both-inputs", "visits", "suspects", "copies", "confusion", "schedule", "resume", "terms", "weights",
     "loss-graph", "counts", "reading", "position-table", "layers", "differences", "optimizers", "dropped",
-    "scans", "experiments", "fit", "boxes",
+    "scans", "experiments", "fit", "boxes", "modes", "mixing", "lookahead", "eps", "culprit", "strays", "batches",
+    "batch-labels", "update-ratios", "other-runs",
 ]  # fmt: skip
 MOST_LEADING = 12  # Few enough that healthy channels stand beside them on a figure's first page.
 

@@ -17,7 +17,7 @@ from tensorlib.recorder.network.pass_tracker import PassWatcher
 from tensorlib.recorder.network.steps import Gradients, Phase, Step
 from tensorlib.recorder.pytorch.graph import Node
 from tensorlib.recorder.pytorch.loss_sums import LossTerm
-from tensorlib.recorder.pytorch.source_lines import Line
+from tensorlib.recorder.pytorch.source_lines import Site, chosen_source
 from tensorlib.recorder.samples.target_search import Match, TargetSearch
 from tensorlib.recorder.saving.pending import PendingSave
 
@@ -64,10 +64,13 @@ class _Use(Event):
     module: nn.Module
     root: nn.Module  # The whole model, of which the module may be a part.
     is_trained_model: bool
-    lines: Sequence[Line]
-    columns: tuple[int | None, ...]
+    site: Site
     inputs: Inputs
     search: TargetSearch
+
+    @property
+    def source(self) -> str | None:
+        return chosen_source(self.site.lines)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +79,8 @@ class Inferred(_Use):
 
     output: Any
     has_gradients: bool
+    # Of a direct call of `forward`, only the module's parts are seen. This then tells which part has run, and where.
+    part: tuple[int, Site] | None
 
 
 @dataclass(frozen=True, slots=True)

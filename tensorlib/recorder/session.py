@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,7 +36,7 @@ from tensorlib.recorder.pytorch.hooks import Arguments
 from tensorlib.recorder.pytorch.loss_lines import LossLines
 from tensorlib.recorder.pytorch.loss_scaling import Backward, with_scale_of
 from tensorlib.recorder.pytorch.loss_sums import LossSums
-from tensorlib.recorder.pytorch.source_lines import Line, calling_line
+from tensorlib.recorder.pytorch.source_lines import Site, calling_line
 from tensorlib.recorder.pytorch.tensors import Untracked, all_tensors, tensors_in
 from tensorlib.recorder.samples.draws import Draws
 from tensorlib.recorder.samples.given import main_among
@@ -51,7 +52,7 @@ from tensorlib.recording.ranks import ranks_in_environment
 from tensorlib.recording.writer import Writer
 
 _SHARED = "Several threads work out the model's gradients at once"
-_MOST_LINES, _MOST_SAVED = 16, 100_000
+_MOST_SAVED = 100_000
 
 _open_sessions: weakref.WeakValueDictionary[tuple[str, int], Session] = weakref.WeakValueDictionary()
 
@@ -62,7 +63,7 @@ def rank_and_ranks() -> tuple[int, int]:
     return ranks_in_environment()
 
 
-_Use = tuple[Training, int | None, nn.Module, nn.Module, bool, list[Line], tuple[int | None, ...], Inputs, TargetSearch]
+_Use = tuple[Training, int | None, nn.Module, nn.Module, bool, Site, Inputs, TargetSearch]
 
 
 class _Call(NamedTuple):
@@ -71,8 +72,9 @@ class _Call(NamedTuple):
     module: nn.Module
     location: ModuleLocation | None
     inputs: Inputs
-    lines: list[Line]
+    site: Site
     has_gradients: bool
+    part: tuple[int, Site] | None = None
 
 
 class _Thread(threading.local):
@@ -219,10 +221,21 @@ class Session:
                 is_inference = not has_gradients or (location and not module.training)
                 thread.call = None
                 if is_inference and not library_hooks.thread.is_generating:
-                    lines = list(islice(source_lines.stack(), _MOST_LINES))
-                    thread.call = _Call(module, location, named_inputs(args, kwargs), lines, has_gradients)
+                    thread.call = _Call(module, location, named_inputs(args, kwargs), _site(), has_gradients)
+                    if location is None or location.path:
+                        with self.working("Following an evaluation"):
+                            thread.call = self._as_part_of_direct_forward(thread.call)
             if location:
                 self._begin(RunningPass(location, module), args, kwargs)
+
+    def _as_part_of_direct_forward(self, call: _Call) -> _Call:
+        if (direct := source_lines.direct_forward(call.module)) is None:
+            return call
+        owner, caller = direct
+        location, part = self.router.find(owner), (id(call.module), call.site)
+        if call.location and not location:  # A wrapper is known by the trained layers in it.
+            return call
+        return call._replace(module=owner, location=location, site=source_lines.site_of(caller), part=part)
 
     def _begin(self, running: RunningPass, args: Arguments, kwargs: dict[str, Any]) -> None:
         self._thread.running = running
@@ -253,7 +266,7 @@ class Session:
         if call and output is not None:
             with self.working("Following an evaluation"):
                 if use := self._use(call):
-                    use[0].publish(events.Inferred(*use[1:], output, call.has_gradients))
+                    use[0].publish(events.Inferred(*use[1:], output, call.has_gradients, call.part))
 
     def _use(self, call: _Call) -> _Use | None:
         """Return the training that a call belongs to, and what the events of a model's uses have in common."""
@@ -263,10 +276,8 @@ class Session:
         if training is None or root is None or next(root.parameters(), None) is None:
             return None
         is_trained = location is not None and location.model.is_trainable
-        return (
-            *(training, training.numbering.last, call.module, root, is_trained),
-            *(call.lines, source_lines.columns(_MOST_LINES), call.inputs, self._thread.search),
-        )
+        step = training.numbering.last
+        return training, step, call.module, root, is_trained, call.site, call.inputs, self._thread.search
 
     def _compared(self, match: Match) -> None:
         with self.working("Following an evaluation"):
@@ -288,9 +299,7 @@ class Session:
             inputs = named_inputs((), kwargs | ({} if prompt is None else {"input_ids": prompt}))
             if (main := main_among(inputs)) is None or not isinstance(sequences, torch.Tensor):
                 return
-            call = _Call(
-                module, self.router.find(module), inputs, list(islice(source_lines.stack(), _MOST_LINES)), False
-            )
+            call = _Call(module, self.router.find(module), inputs, _site(), False)
             # A decoder returns its prompt with the continuation, and perhaps several sequences for each prompt.
             start = 0 if prompt is None or is_seq2seq(module) else prompt.shape[-1]
             if use := self._use(call):
@@ -326,6 +335,7 @@ class Session:
             return
         with self.working("Watching a backward pass"):
             self.interrupt()
+            self.plan.draws.note_training()
             training = self.router.of_backward(backward.losses)
             if training:
                 self._in_backward[threading.get_ident()] = training
@@ -462,6 +472,10 @@ class Session:
             self.live_check.conclude(is_always_checked=is_a_script)
             if self.live_check.headline and not is_a_script:  # The command has a last line of its own.
                 tell(self.live_check.verdict_text)
+
+
+def _site() -> Site:
+    return source_lines.site_of(sys._getframe(1))
 
 
 def _unchecked(options: Options) -> Options:

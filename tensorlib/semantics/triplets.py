@@ -137,6 +137,7 @@ def _best_matches(
             or is_integer(field.first.dtype) == is_integer(prediction.first.dtype),
             field.is_sure,
             len(shared),
+            field.name.rpartition("/")[0] == partner.name.rpartition("/")[0],
         )
 
     fitting = [field for field in candidates if None in (split, split_of(field.name)) or split_of(field.name) == split]

@@ -29,7 +29,8 @@ def test_the_first_finding_names_the_cause_its_place_and_its_step(program, tmp_p
     assert is_in_place(program, first)
     assert first.name in run.names()
     assert ("lower" in first.advice.lower() and "rate" in first.message) == ("too high" in first.message)
-    assert is_drawn_on(pictures.png_of(finding_figures.proof_figure(Selection(run), first)))
+    proof = finding_figures.proof_figure(Selection(run), first)
+    assert is_drawn_on(pictures.png_of(proof)) and (proof.title.subject, proof.title.what) != ("loss", "curve")
     assert run.notes == []
 
 

@@ -3,6 +3,8 @@ import torch
 from torch.nn import functional
 
 import tensorlib
+from tensorlib.core.selection import Selection
+from tensorlib.figures import finding_figures
 from tests.support.training import batch, mlp
 
 pytestmark = pytest.mark.slow
@@ -38,6 +40,12 @@ def test_ordinary_seeds_are_clear_and_the_odd_run_is_named(tmp_path, cli):
         True,
     )
     assert finding.advice == "It differs in noise (0.6, where the others have 0)."
+    *others, odd = finding_figures.proof_figure(Selection(tensorlib.open(tmp_path)), finding).lines
+    assert (len(others), odd.name, odd.ys[-20:].mean() > max(line.ys[-20:].mean() for line in others)) == (
+        10,
+        "noisy",
+        True,
+    )
     assert {one.run for one in findings} == {"noisy"}
     assert cli("check", tmp_path, "--mute", "loss-diverged,loss-stalled,bad-labels").out.startswith(
         "noisy departs from"

@@ -67,10 +67,27 @@ def with_gradients(model):
         return by_argmax(model.eval())
 
 
+def by_forward(model):
+    return sum((model.forward(x).argmax(1) == y).sum().item() for x, y in batches()) / 50
+
+
+def by_a_copy_s_forward(model):
+    return by_forward(copy.deepcopy(model))
+
+
+def one_at_a_time(model):
+    return sum(bool(model(x).argmax().item() == y) for x, y in zip(X, Y, strict=True)) / 50
+
+
+def by_two_numbers(model):
+    return sum(model(x).argmax().item() == y.item() for x, y in zip(X, Y, strict=True)) / 50
+
+
+BY_HAND = by_forward, by_a_copy_s_forward, one_at_a_time, by_two_numbers
 METRICS = by_argmax, by_view_as, by_top_k, at_the_end, outside_torch, in_its_own_way, of_a_later_copy, part_by_part
 
 
-@pytest.mark.parametrize("metric", [*METRICS, with_gradients])
+@pytest.mark.parametrize("metric", [*METRICS, *BY_HAND, with_gradients])
 def test_the_score_is_the_script_s_own(metric, cli, tmp_path):
     with recording(tmp_path):
         fit(model := mlp(), torch.optim.SGD(model.parameters(), 0.1), 9)
@@ -199,11 +216,68 @@ def test_a_graph_s_held_out_nodes_are_no_leak(tmp_path):
     assert test_loss > 0 and "split-leak" not in [finding.rule for finding in tensorlib.check(tmp_path)]
 
 
+@pytest.mark.parametrize("pick", [torch.arange(50).__getitem__, lambda rows: rows, "mask"])
+def test_each_set_of_a_graph_s_nodes_is_scored_and_training_s_comes_last(pick, cli, tmp_path):
+    sets = slice(0, 20), slice(20, 35), slice(35, 50)
+    sets = [torch.isin(torch.arange(50), torch.arange(50)[rows]) if pick == "mask" else pick(rows) for rows in sets]
+    with recording(tmp_path):
+        optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            functional.cross_entropy(model(X)[sets[0]], Y[sets[0]]).backward()
+            optimizer.step()
+            with torch.no_grad():
+                guesses = model(X).argmax(1)
+                own = [float((guesses[rows] == Y[rows]).float().mean()) for rows in sets]
+    found = [(evaluation.samples, evaluation.accuracy) for evaluation in last_evaluations(tmp_path)]
+    assert found == [(15, pytest.approx(own[1])), (15, pytest.approx(own[2])), (20, pytest.approx(own[0]))]
+    answer = cli("score", tmp_path, "--json").json
+    assert (answer["samples"], answer["metrics"]["accuracy"]) == (15, pytest.approx(own[1]))
+
+
+class TwoBranches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right, self.head = nn.Linear(2, 3), nn.Linear(2, 3), nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.head(self.left(x[:, :2]) - torch.ones(len(x), 3) + self.right(x[:, 2:]))
+
+
+def test_a_direct_forward_through_two_branches_is_one_evaluation_at_its_caller_s_line(tmp_path):
+    with recording(tmp_path):
+        model = trained(TwoBranches())
+        with torch.no_grad():
+            own = by_forward(model)
+    (found,) = last_evaluations(tmp_path)
+    line = f"test_evaluations.py:{by_forward.__code__.co_firstlineno + 1}"
+    assert (found.passes, found.samples, found.accuracy, found.source) == (4, 50, pytest.approx(own), line)
+
+
+def test_held_out_data_is_scored_rather_than_training_s_that_came_first(cli, tmp_path):
+    with recording(tmp_path):
+        model = trained(mlp())
+        with torch.no_grad():
+            functional.cross_entropy(model(X), Y)
+            own = float((model(-X[:20]).argmax(1) == Y[:20]).float().mean())
+    answer = cli("score", tmp_path, "--json").json
+    assert (answer["samples"], answer["metrics"]["accuracy"]) == (20, pytest.approx(own))
+
+
+def test_a_metric_is_not_said_to_pass_where_no_targets_were_found(cli, tmp_path):
+    for name, evaluate in ("scored", by_argmax), ("unscored", lambda model: model(-X).numpy()):
+        with recording(tmp_path / name):
+            model = trained(mlp())
+            with torch.no_grad():
+                evaluate(model)
+        assert ("wrong-metric" in cli("check", tmp_path / name, "--json").json["checked"]) == (name == "scored")
+
+
 def test_two_calls_on_one_line_are_two_evaluations(tmp_path):
     with recording(tmp_path):
         model = trained(mlp())
         with torch.no_grad():
-            losses = functional.cross_entropy(model(X), Y), functional.cross_entropy(model(-X[:20]), Y[:20])
+            losses = functional.cross_entropy(model(2 * X), Y), functional.cross_entropy(model(-X[:20]), Y[:20])
     assert [found.loss for found in last_evaluations(tmp_path)] == pytest.approx(list(map(float, losses)))
 
 

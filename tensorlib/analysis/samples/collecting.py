@@ -56,7 +56,7 @@ class SampleBatch:
 class Contents:
     """The hashes of the samples so far, which all the splits of a run share."""
 
-    everywhere: set[int] = field(default_factory=set)
+    trained: set[int] = field(default_factory=set)
     evaluated: set[int] = field(default_factory=set)
 
 
@@ -135,10 +135,9 @@ class Collector:
         for row, place, key, content in zip(
             *(part.tolist() for part in (rows, places, new["key"], new["content"])), strict=True
         ):
-            self._examples.offer_new(row, key, content in self._contents.everywhere, batch, place)
-            self._contents.everywhere.add(content)
-        if not self.info.is_training:
-            self._contents.evaluated.update(new["content"].tolist())
+            is_a_copy = content in self._contents.trained or content in self._contents.evaluated
+            self._examples.offer_new(row, key, is_a_copy, batch, place)
+            (self._contents.trained if self.info.is_training else self._contents.evaluated).add(content)
 
     def _total(self, name: str, size: int, dtype: type) -> Array:
         total = self._totals.setdefault(name, np.zeros(size, dtype))

@@ -53,9 +53,9 @@ class Detections(Observer):
         outputs = dict(tensors_in(event.output, "output"))
         if event.step is None or not self.context.finds_steps or not boxes.has_boxes(outputs):
             return
-        if self._running is None or (self._running.step, self._running.lines) != (event.step, event.lines):
+        if self._running is None or (self._running.step, self._running.lines) != (event.step, event.site.lines):
             self._finish()
-            self._running = _Round(event.step, event.lines)
+            self._running = _Round(event.step, event.site.lines)
             if not self.writer.folder.settings.get("classes") and (names := label_names(event.module)):
                 self.writer.write_settings({"classes": names})
         current, room = self._running, min(_MOST_BYTES, self.writer.space.bound() * _SHARE_OF_MAX_BYTES)

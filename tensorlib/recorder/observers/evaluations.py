@@ -2,10 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import count
-from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +11,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlib.analysis.samples.collecting import Identities
-from tensorlib.core.facts import Evaluation, Facts, PrintedAccuracy
-from tensorlib.core.samples import IGNORED, SplitInfo
+from tensorlib.core.facts import Facts
 from tensorlib.recorder import events
 from tensorlib.recorder.network.forward import Inputs
 from tensorlib.recorder.network.state import weights_size
@@ -25,87 +21,32 @@ from tensorlib.recorder.observers.repeated_use import is_worth_following
 from tensorlib.recorder.pytorch import hooks, source_lines
 from tensorlib.recorder.pytorch.devices import ArrayReadout
 from tensorlib.recorder.pytorch.reported_results import reports
+from tensorlib.recorder.pytorch.source_lines import Site
 from tensorlib.recorder.pytorch.tensors import tensors_in
 from tensorlib.recorder.samples.boxes import has_boxes
-from tensorlib.recorder.samples.draws import Draw
+from tensorlib.recorder.samples.draws import Draw, signature_of
 from tensorlib.recorder.samples.evaluated_batch import (
     EvaluatedBatch,
     predictions_among,
     take_drawn_targets,
     without_broadcast,
 )
+from tensorlib.recorder.samples.evaluation_round import EvaluatedSplit, ModelKind, Round
 from tensorlib.recorder.samples.evaluation_tensors import EvaluationTensors
 from tensorlib.recorder.samples.given import Given, main_among
-from tensorlib.recorder.samples.scores import confusion_of
-from tensorlib.recorder.samples.target_search import Match, TargetSearch, match_by_values
+from tensorlib.recorder.samples.target_search import Match, match_by_values
 from tensorlib.recorder.saving.fused_heads import FusedOutput
-
-ModelKind = Literal["trained", "copy", "other"]
-
-
-class Site(NamedTuple):
-    """The places in the code that lead to a call."""
-
-    lines: tuple[source_lines.Line, ...]
-    columns: tuple[int | None, ...]
-
 
 _MOST_BYTES, _SHARE_OF_MAX_BYTES = 2**25, 1 / 200
 _MOST_SPLITS, _MOST_BEFORE_TRAINING = 7, 16
 _MOST_UNSCORED_PASSES = 256  # Of one round. The rest are only counted.
 _MOST_WAITING_VALUES = 2**24
 _SAME_SHAPES = 0.8
-_MOST_PRINTED, _MOST_CONFUSED_CLASSES, _MOST_PAIRS = 8, 64, 64
-
-
-@dataclass(eq=False)
-class _Split:
-    name: str
-    prefix: str | None = None  # Of its tensors and curves. The first evaluation with targets has none.
-    info: SplitInfo | None = None
-    is_due: bool = True
-    scored_at: int | None = None  # The last step at which it had targets.
-    latest: "_Round | None" = None  # While its tensors haven't been saved.
-
-
-@dataclass(eq=False)
-class _Round:
-    step: int | None
-    site: Site
-    module: int
-    kind: ModelKind
-    source: str | None
-    search: TargetSearch
-    is_followed: bool
-    is_generation: bool = False
-    has_boxes: bool = False  # Another observer saves those.
-    iterator: int | None = None
-    split: _Split | None = None
-    passes: int = 0
-    samples: int = 0
-    totals: Counter[str] = field(default_factory=Counter)
-    tensors: EvaluationTensors | None = None
-    # The batches whose targets haven't turned up, and may yet for all of them at once.
-    waiting: list[tuple[EvaluatedBatch, Draw | None]] = field(default_factory=list)
-    batch: tuple[EvaluatedBatch, Draw | None] | None = None
-    has_loss_function: bool = False
-    has_reported_loss: bool = False
-    has_drawn_targets: bool = False
-    is_unrolled: bool = False
-    is_in_training_mode: bool = False
-    broadcast: list[list[int]] | None = None
-    listed_tokens: int = 0
-    decoded_rows: int = 0
-    printed: Sequence[PrintedAccuracy] = ()
-    pairs: Counter[tuple[int, int]] = field(default_factory=Counter)
-
-    @property
-    def key(self) -> object:
-        return self.step, self.site, self.module
+_MOST_PRINTED = 8
 
 
 def _key_of(event: events.Inferred | events.Generated) -> object:
-    return event.step, Site(tuple(event.lines), event.columns), id(event.module)
+    return event.step, event.site, id(event.module)
 
 
 class Evaluations(Observer):
@@ -113,15 +54,14 @@ class Evaluations(Observer):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._round: _Round | None = None
-        self._paused: dict[object, _Round] = {}  # Several models or lines may take turns on one loader's batches.
-        self._splits: dict[object, _Split] = {}  # By data set, and by site with its turn in the step.
+        self._round: Round | None = None
+        self._paused: dict[object, Round] = {}  # Several models or lines may take turns on one loader's batches.
+        self._splits: dict[object, EvaluatedSplit] = {}  # By data set, and by site with its turn in the step.
         self._turns: Counter[tuple[int | None, Site]] = Counter()
         self._unscored: dict[Site, tuple[int, int]] = {}  # How many rounds have had no targets, and the last's step.
         self._kinds = WeakIdKeyDictionary()
         self._shapes: dict[int, Counter[torch.Size]] = {}  # A script may free its model before it loads a copy.
-        self._saved_at: tuple[int, dict[str, _Round]] = (-1, {})
-        self._trained_on: set[int] = set()  # The serial numbers of data sets.
+        self._saved_at: tuple[int, dict[str, Round]] = (-1, {})
         self._was_training = False
         self._before_training = 0
 
@@ -133,15 +73,16 @@ class Evaluations(Observer):
         if self._round and self._round.batch and self._round.batch[0].has_gradients:
             self._round, self._paused = None, {}  # It was training after all.
         self._finish()
-        self._trained_on.update(
-            draw.dataset.serial for draw in self.context.draws.candidates()[-1:] if len(self._trained_on) < 64
-        )
 
     def on_inferred(self, event: events.Inferred) -> None:
         # Not everyone turns gradients off to evaluate.
         if (event.has_gradients and not self._was_training) or (main := main_among(event.inputs)) is None:
             return
         outputs, current = dict(tensors_in(event.output, "output")), self._round
+        if current and current.batch and current.key == _key_of(event) and event.part != current.first_part:
+            current.batch[0].answer = None  # What a `forward` compares on its way is no target.
+            self._look_for_targets(current, current.batch[0], event, outputs)
+            return
         if current and current.batch and current.step == event.step and event.search.is_derived(main[1]):
             if not current.batch[0].answer:  # The script calls the parts of its model one after another.
                 self._look_for_targets(current, current.batch[0], event, outputs)
@@ -150,11 +91,13 @@ class Evaluations(Observer):
             current.is_unrolled = True
             self._look_for_targets(current, current.batch[0], event, outputs)
             return
-        if taken := self._take_batch(event, event.inputs, is_generation=False):
+        taken = self._take_batch(event, event.inputs, is_generation=False)
+        if taken:
+            taken[0].first_part = event.part
             taken[0].has_boxes, taken[1].has_gradients = has_boxes(outputs), event.has_gradients
             self._look_for_targets(*taken, event, outputs)
 
-    def _is_a_later_time_step(self, current: _Round, event: events.Inferred) -> bool:
+    def _is_a_later_time_step(self, current: Round, event: events.Inferred) -> bool:
         """A recurrent cell is called on one batch again and again, and is given the state that it has returned."""
         assert current.batch
         batch, draw = current.batch
@@ -171,7 +114,7 @@ class Evaluations(Observer):
 
     def _take_batch(
         self, event: events.Inferred | events.Generated, inputs: Inputs, is_generation: bool
-    ) -> tuple[_Round, EvaluatedBatch] | None:
+    ) -> tuple[Round, EvaluatedBatch] | None:
         current = self._round
         if current is None or current.key != _key_of(event):
             if not self._is_in_the_same_loop(event):
@@ -208,16 +151,16 @@ class Evaluations(Observer):
         is_drawing = iterators == {None} or (latest is not None and latest.iterator in iterators)
         return is_drawing and rounds[0].step == event.step and len(rounds) <= _MOST_SPLITS
 
-    def _open(self, event: events.Inferred | events.Generated, is_generation: bool) -> _Round:
-        site, step = Site(tuple(event.lines), event.columns), event.step
+    def _open(self, event: events.Inferred | events.Generated, is_generation: bool) -> Round:
+        site, step = event.site, event.step
         kind: ModelKind = "trained" if event.is_trained_model else self._kind_of(event.module, step)
         rounds, last = self._unscored.get(site, (0, 0))
         is_seldom = is_worth_following(rounds, (step or 0) - last)
         is_followed = step is not None and kind != "other" and is_seldom
-        source = source_lines.chosen_source(event.lines)
+        source = event.source
         if is_followed:
             hooks.watch_reported_results()
-        self._round = _Round(step, site, id(event.module), kind, source, event.search, is_followed, is_generation)
+        self._round = Round(step, site, id(event.module), kind, source, event.search, is_followed, is_generation)
         self._round.is_in_training_mode = is_followed and kind == "copy" and _runs_in_training_mode(event.module)
         return self._round
 
@@ -231,7 +174,7 @@ class Evaluations(Observer):
             self._kinds[module] = "copy" if is_alike else "other"
         return "copy" if module in self._kinds and self._kinds[module] == "copy" else "other"
 
-    def _split_of(self, current: _Round, draw: Draw | None) -> _Split:
+    def _split_of(self, current: Round, draw: Draw | None) -> EvaluatedSplit:
         self._turns = Counter({key: turns for key, turns in self._turns.items() if key[0] == current.step})
         self._turns[current.step, current.site] += 1
         by_site = current.site, self._turns[current.step, current.site] if draw else 1
@@ -247,16 +190,14 @@ class Evaluations(Observer):
             name = next((name for name in wanted if name not in taken), None) or next(
                 name for name in numbered if name not in taken
             )
-            split = _Split(name, f"{name}/" if draw and draw.dataset.serial in self._trained_on else None)
+            split = EvaluatedSplit(name, f"{name}/" if draw and draw.dataset.is_trained_on else None)
         if len(self._splits) < 1024:
             self._splits[by_data] = self._splits[by_site] = split
         return split
 
     # Targets.
 
-    def _look_for_targets(
-        self, current: _Round, batch: EvaluatedBatch, event: events.Inferred, outputs: Inputs
-    ) -> None:
+    def _look_for_targets(self, current: Round, batch: EvaluatedBatch, event: events.Inferred, outputs: Inputs) -> None:
         predictions = predictions_among(outputs, batch.given.count)
         labels = batch.labels_among(event.inputs, returns_a_loss=any(not tensor.ndim for tensor in outputs.values()))
         current.has_reported_loss |= labels is not None
@@ -273,11 +214,14 @@ class Evaluations(Observer):
             batch.keep_targets(labels)
         else:
             batch.keep_outputs(outputs)
-            event.search.start(outputs)
+            event.search.start(outputs, follows_rows=self.context.task.labels_of_some_rows is not None)
 
     def on_compared(self, event: events.Compared) -> None:
         current, match = self._round, event.match
         if current is None or current.batch is None:
+            return
+        if match.rows is not None:
+            self._compare_rows(current, match, match.rows)
             return
         if match.is_broadcast(current.batch[0].given.count):
             current.broadcast = [list(match.prediction.shape), list(match.target.shape)]
@@ -288,6 +232,28 @@ class Evaluations(Observer):
             current.batch[0].reduce_answer()
             if current.batch[0].given.geometry.kind != "tokens":
                 current.search.stop()
+
+    def _compare_rows(self, current: Round, match: Match, rows: torch.Tensor) -> None:
+        """Each set of a graph's nodes that the script scores after one pass is an evaluation of its own."""
+        assert current.batch
+        if len(current.scored_rows) >= _MOST_SPLITS or any(map(rows.equal, current.scored_rows)):
+            return
+        part = current.batch[0].of_rows(rows)
+        if not part.compare(match):
+            return
+        part.reduce_answer()
+        turn = len(current.scored_rows)
+        site = Site(current.site.lines, (*current.site.columns, turn))
+        fresh = Round(current.step, site, current.module, current.kind, current.source, current.search, True)
+        subset = self._paused.setdefault(fresh.key, fresh)
+        subset.split = subset.split or (self._split_of(subset, None) if turn else current.split)
+        subset.passes, subset.samples = subset.passes + 1, subset.samples + len(rows)
+        subset.has_loss_function |= match.use not in ("equality", "difference")
+        trained = self.context.task.labels_of_some_rows
+        subset.trained_samples += len(rows) * (trained is not None and signature_of(match.target).equal(trained))
+        current.scored_rows.append(rows)
+        current.has_subsets = True
+        self._add(subset, part, None)
 
     def on_scored(self, event: events.Scored) -> None:
         current = self._round
@@ -301,7 +267,7 @@ class Evaluations(Observer):
         ):
             self._compare_all(current, match)
 
-    def _compare_all(self, current: _Round, match: Match) -> bool:
+    def _compare_all(self, current: Round, match: Match) -> bool:
         """Some scripts join all their predictions, and compare them with the targets only then."""
         batches = [batch for batch, _ in (*current.waiting, *filter(None, [current.batch]))]
         sizes, target = [batch.given.count for batch in batches], without_broadcast(match.target)
@@ -317,13 +283,13 @@ class Evaluations(Observer):
 
     # Ends.
 
-    def _close_batch(self, current: _Round, is_last: bool = False) -> None:
-        if current.batch:
+    def _close_batch(self, current: Round, is_last: bool = False) -> None:
+        if current.batch and not current.scored_rows:
             batch, draw = current.batch
             if draw and not batch.answer:
                 batch.keep_drawn(draw)
             current.waiting.append(current.batch)
-        current.batch = None
+        current.batch, current.scored_rows = None, []
         is_settled = bool(current.waiting) and (current.waiting[-1][0].answer is not None or current.is_generation)
         if is_last or is_settled or sum(batch.size for batch, _ in current.waiting) > _MOST_WAITING_VALUES:
             waiting, current.waiting = current.waiting, []
@@ -333,31 +299,10 @@ class Evaluations(Observer):
             for batch, draw in waiting:
                 self._add(current, batch, draw)
 
-    def _add(self, current: _Round, batch: EvaluatedBatch, draw: Draw | None) -> None:
+    def _add(self, current: Round, batch: EvaluatedBatch, draw: Draw | None) -> None:
         assert current.split
         assert current.step is not None
-        given, answer, scored = batch.given, batch.answer, batch.scores
-        tensors = given.small | (scored.tensors if scored else {})
-        if answer and (guesses := answer.scores.guesses) is not None:
-            tensors |= {"hits": (guesses.reshape(answer.target.shape) == answer.target).sum()}
-            if answer.scores.kind != "class" and 1 < (classes := answer.scores.class_count) <= _MOST_CONFUSED_CLASSES:
-                tensors["confusion"] = confusion_of(guesses, answer.target, classes)
-            tensors |= {} if batch.likeliest_hits is None else {"likeliest_hits": batch.likeliest_hits}
-        if answer:
-            tensors["counts"] = (answer.target != IGNORED).reshape(given.count, -1).sum(1)
-        arrays = ArrayReadout(tensors).arrays()
-        for label, guess in np.argwhere(arrays.get("confusion", np.zeros((0, 0)))).tolist():
-            current.pairs[label, guess] += int(arrays["confusion"][label, guess])
-        if answer:
-            counts = arrays["counts"]
-            current.totals["targets"] += int(counts.sum())
-            if "hits" in arrays:
-                likeliest = arrays.get("likeliest_hits", arrays["hits"])
-                current.totals.update(
-                    hits=int(arrays["hits"]), likeliest_hits=int(likeliest), guesses=int(counts.sum())
-                )
-            if "losses" in arrays:
-                current.totals.update({"loss": float(arrays["losses"][counts > 0] @ counts[counts > 0])})
+        given, scored, arrays = batch.given, batch.scores, current.add_scores(batch)
         identities = draw.identities if draw else None
         if identities is None:  # A sample's place in the evaluation stands for its index.
             done = current.tensors.seen if current.tensors else 0
@@ -370,6 +315,8 @@ class Evaluations(Observer):
         if (info := current.split.info) is None or (scored and not info.target_kind):
             info = current.split.info = given.info(current.split.name, current.source, scored, draw, batch.module)
         self.context.publish(events.SamplesEvaluated(replace(info, is_generated=current.is_generation), samples))
+        if self.context.task.labels_of_some_rows is None:
+            current.trained_samples += sum(map(self.context.contents.trained.__contains__, samples.contents.tolist()))
         if current.tensors is None:
             room = min(_MOST_BYTES, self.writer.space.bound() * _SHARE_OF_MAX_BYTES)
             is_saved = self.context.finds_steps and not (current.is_generation or current.has_boxes)
@@ -388,10 +335,13 @@ class Evaluations(Observer):
         self._pause()
         rounds, self._paused = self._paused.values(), {}
         for current in rounds:
-            self._end(current)
+            self._close_batch(current, is_last=True)
+        # The first to end gets the plain names, which belong to held-out data.
+        for current in sorted(rounds, key=lambda current: current.is_on_training_data):
+            if not current.has_subsets:
+                self._end(current)
 
-    def _end(self, current: _Round) -> None:
-        self._close_batch(current, is_last=True)
+    def _end(self, current: Round) -> None:
         if current.split and current.totals:
             current.split.scored_at = current.step
         elif current.split and current.split.scored_at == current.step is not None:
@@ -407,23 +357,8 @@ class Evaluations(Observer):
             if split.is_due:
                 self._save(split)
 
-    def _log(self, current: _Round) -> None:
-        totals, split = current.totals, current.split
-        loss = totals["loss"] / totals["targets"] if "loss" in totals and totals["targets"] else None
-        accuracy = totals["hits"] / totals["guesses"] if totals["guesses"] else None
-        evaluation = Evaluation(
-            *(current.source, current.passes, current.samples, current.kind, totals["targets"], loss, accuracy),
-            *(current.is_generation, current.step is None, current.is_in_training_mode),
-            totals["likeliest_hits"] / totals["guesses"] if totals["likeliest_hits"] != totals["hits"] else None,
-            current.broadcast,
-            is_unrolled=current.is_unrolled,
-        )
-        if accuracy is not None:
-            is_text = (
-                current.decoded_rows >= current.samples or current.listed_tokens >= totals["targets"] > current.samples
-            )
-            pairs = [(*pair, count) for pair, count in current.pairs.most_common(_MOST_PAIRS)]
-            evaluation = replace(evaluation, pairs=pairs, printed=current.printed, is_read_as_text=is_text)
+    def _log(self, current: Round) -> None:
+        evaluation, split = current.result(), current.split
         facts = Facts(evaluated={split.name if split else f"at {current.source}": evaluation})
         if current.step is None:
             self._before_training += 1
@@ -431,13 +366,13 @@ class Evaluations(Observer):
                 self.report(lambda: facts, mode="eval")
             return
         values: dict[str, float] = {}
-        if split and totals and self.context.finds_evaluation_loss:
+        if split and current.totals and self.context.finds_evaluation_loss:
             has_own_loss = current.has_loss_function and not current.has_reported_loss
-            named = {"accuracy": accuracy, "loss": loss if has_own_loss else None}
+            named = {"accuracy": evaluation.accuracy, "loss": evaluation.loss if has_own_loss else None}
             values = {self._prefix(split, True) + name: value for name, value in named.items() if value is not None}
         self.writer.log(current.step, "eval", values, facts)
 
-    def _prefix(self, split: _Split, has_targets: bool) -> str:
+    def _prefix(self, split: EvaluatedSplit, has_targets: bool) -> str:
         is_taken = any(other.prefix == "" for other in self._splits.values())
         if split.prefix is None and (has_targets or is_taken):
             split.prefix = f"{split.name}/" if is_taken else ""
@@ -461,7 +396,7 @@ class Evaluations(Observer):
         for split in sorted(waiting, key=waiting.__getitem__):
             self._save(split)
 
-    def _save(self, split: _Split) -> None:
+    def _save(self, split: EvaluatedSplit) -> None:
         """A step's file holds all the evaluations of that step, so it is written again for each."""
         current, split.latest, split.is_due = split.latest, None, False
         assert current

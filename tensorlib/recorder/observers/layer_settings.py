@@ -11,7 +11,6 @@ from tensorlib.core.facts import Facts, SettingDifference
 from tensorlib.recorder import events
 from tensorlib.recorder.network.models import clean_path, unwrapped_module
 from tensorlib.recorder.observers.observer import Context, Observer
-from tensorlib.recorder.pytorch.source_lines import chosen_source
 
 _MOST_LAYERS, _MOST_COPIES, _MOST_DIFFERENCES = 4096, 16, 4
 _SAME_LAYERS = 0.8
@@ -47,7 +46,7 @@ class LayerSettings(Observer):
         if event.is_trained_model or event.step is None or event.root in self._compared or self._copies > _MOST_COPIES:
             return
         self._compared[event.root], self._copies = True, self._copies + 1
-        theirs, source = _layers_of(event.root), chosen_source(event.lines)
+        theirs, source = _layers_of(event.root), event.source
         for ours in self._trained or ():
             if len(shared := [path for path in ours if path in theirs]) > _SAME_LAYERS * max(len(ours), len(theirs)):
                 differences = (

@@ -15,7 +15,6 @@ from tensorlib.recorder import events
 from tensorlib.recorder.network.state import StateTensor, state_of
 from tensorlib.recorder.observers.observer import Context, Observer
 from tensorlib.recorder.observers.repeated_use import SELDOM
-from tensorlib.recorder.pytorch.source_lines import chosen_source
 from tensorlib.recorder.pytorch.tensors import dtype_name, is_plain, samples_on_host
 
 _MOST_BACKWARDS = 8  # An audit examines at most this many backward passes.
@@ -128,7 +127,7 @@ class ParameterMovement(Observer):
             return
         trained, copied = (self._distance({name: pair[side] for name, pair in pairs.items()}) for side in (0, 1))
         if trained > 0:
-            progress = CopyProgress(copied / trained, chosen_source(event.lines))
+            progress = CopyProgress(copied / trained, event.source)
             self.writer.log(event.step, "eval", facts=Facts(copy_progress=progress))
 
     def _paired_with(self, copy: nn.Module) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:

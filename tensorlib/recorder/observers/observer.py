@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
+from tensorlib.analysis.samples.collecting import Contents
 from tensorlib.core.facts import Facts
 from tensorlib.recorder.events import Event
 from tensorlib.recorder.extra_passes.samples import FixedSamples
@@ -33,6 +34,7 @@ class Context:
     ledger: Ledger
     special_tokens: Mapping[str, int]  # It is filled in once the tokenizer has been found.
     task: TrainingTask = field(default_factory=TrainingTask)
+    contents: Contents = field(default_factory=Contents)
 
 
 class Report(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
-from tensorlib.analysis.samples.collecting import BYTES_PER_SAMPLE, Collector, Contents, SampleBatch
+from tensorlib.analysis.samples.collecting import BYTES_PER_SAMPLE, Collector, SampleBatch
 from tensorlib.core.data import Array
 from tensorlib.core.samples import IGNORED, TRAINING, SplitInfo
 from tensorlib.recorder import events
@@ -46,7 +46,7 @@ class Samples(Observer):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._collectors: dict[str, Collector] = {}
-        self._contents, self._digests = Contents(), FileDigests()
+        self._digests = FileDigests()
         self._waiting: deque[_Waiting] = deque()
         self._first_step: int | None = None
         self._last_batch: tuple[int, bytes] | None = None
@@ -80,6 +80,8 @@ class Samples(Observer):
                 task.is_sequence_first = follows_down_the_rows(arrays["tokens"], arrays["targets"])
         if (given := Given.of(inputs, task.is_sequence_first)) is None:
             return
+        if term and term.target.ndim and len(term.target) < given.count and not self._collectors:
+            task.labels_of_some_rows = signature_of(term.target)
         # Each step empties the processor's caches, so small batches cost much less if several are handled in a row.
         is_small, is_late = given.shown.numel() <= _MOST_GROUPED_VALUES, devices.is_deferred(main.device)
         given = given.detached() if is_late or is_small else given
@@ -179,7 +181,7 @@ class Samples(Observer):
                 _MOST_TRAINING_SAMPLES if info.is_training else _MOST_EVALUATION_SAMPLES, room // BYTES_PER_SAMPLE
             )
             self._collectors[info.name] = Collector(
-                info, max(int(most), 0), min(max(room, 0), _MOST_EXAMPLE_BYTES), self._contents
+                info, max(int(most), 0), min(max(room, 0), _MOST_EXAMPLE_BYTES), self.context.contents
             )
         collector = self._collectors[info.name]
         if collector.info.target_kind is None and info.target_kind:

@@ -6,7 +6,7 @@ from tensorlib.recorder.observers.modes import layers_in
 from tensorlib.recorder.samples.draws import Draw, Draws
 from tensorlib.recording.writer import Writer
 
-_LEAST_BATCHES, _MOST_DATA_SETS = 2, 64
+_LEAST_BATCHES = 2
 
 
 class UnmarkedEvaluation:
@@ -14,7 +14,6 @@ class UnmarkedEvaluation:
 
     def __init__(self, draws: Draws) -> None:
         self._draws = draws
-        self._trained_on: set[int] = set()
         self._writer: Writer | None = None  # Of the training that had the last backward pass.
         self._batches = 0
         self._last_draw: Draw | None = None
@@ -23,11 +22,9 @@ class UnmarkedEvaluation:
     def note(self, event: events.Event, writer: Writer) -> None:
         if isinstance(event, events.BackwardStarted):
             self._writer, self._batches, self._found, self._last_draw = writer, 0, None, None
-            if (draw := self._draws.latest) and len(self._trained_on) < _MOST_DATA_SETS:
-                self._trained_on.add(draw.dataset.serial)
         elif isinstance(event, events.ForwardStarted) and event.forward.has_gradients and event.forward.training:
             draw = self._draws.latest
-            if draw and draw is not self._last_draw and draw.dataset.serial not in self._trained_on:
+            if draw and draw is not self._last_draw and not draw.dataset.is_trained_on:
                 self._batches, self._last_draw = self._batches + 1, draw
                 if self._batches == _LEAST_BATCHES:
                     self._found = EvaluationPass(event.forward.source, True, layers_in(event.forward, training=True))

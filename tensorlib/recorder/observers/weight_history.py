@@ -14,7 +14,6 @@ from tensorlib.recorder.network.known_optimizers import KnownOptimizer
 from tensorlib.recorder.network.models import ids_of
 from tensorlib.recorder.observers.observer import Context, Observer
 from tensorlib.recorder.observers.repeated_use import is_worth_following
-from tensorlib.recorder.pytorch import source_lines
 from tensorlib.recorder.samples.scores import checkpoint_of_configuration
 
 _MOST_BEFORE_TRAINING = 32
@@ -72,7 +71,7 @@ class WeightHistory(Observer):
             self._evaluated.clear()
         self._evaluated[key] = rounds + 1, step
         if has_loads or is_worth_following(rounds, (step or 0) - (last or 0)):
-            source = source_lines.chosen_source(event.lines)
+            source = event.source
             self._note(self.context.ledger.used("evaluated", event.root, source, step), step, event.is_trained_model)
 
     def on_weights_saved(self, event: events.WeightsSaved) -> None:

@@ -12,12 +12,15 @@ from functools import lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
 OURS = f"{Path(__file__).parents[2]}{os.sep}"
 _MACHINERY = (OURS, f"{Path(torch.__file__).parent}{os.sep}", "<frozen")
 _LIBRARIES = tuple({f"{sysconfig.get_path(kind)}{os.sep}" for kind in ("stdlib", "purelib", "platlib")})
+_MOST_LINES = 16
 _NOT_TENSORS = ("self", "math", "np", "numpy", "wandb", "logger", "logging", "accelerator", "run")
 _LENGTH_LIMIT = re.compile(r"max_?(\w+_)?len(gth)?|cutoff_len|block_size", re.IGNORECASE)
 
@@ -36,15 +39,36 @@ def stack(until: int | None = None) -> Iterator[Line]:
         frame = frame.f_back
 
 
-def columns(most: int) -> tuple[int | None, ...]:
-    """Return where in the user's running lines each call begins, which tells two calls on one line apart."""
-    found: list[int | None] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and len(found) < most:
-        if is_the_users(frame.f_code.co_filename):
-            found.append(_column(frame.f_code, frame.f_lasti))
+class Site(NamedTuple):
+    """The places in the code that lead to a call."""
+
+    lines: tuple[Line, ...]
+    columns: tuple[int | None, ...]  # They tell two calls on one line apart.
+
+
+def site_of(frame: FrameType | None) -> Site:
+    lines: list[Line] = []
+    columns: list[int | None] = []
+    while frame is not None and len(lines) < _MOST_LINES:
+        if not (file := frame.f_code.co_filename).startswith(_MACHINERY):
+            lines.append((file, frame.f_lineno))
+            columns.append(_column(frame.f_code, frame.f_lasti) if is_the_users(file) else None)
         frame = frame.f_back
-    return tuple(found)
+    return Site(tuple(lines), tuple(columns))
+
+
+def direct_forward(part: nn.Module) -> tuple[nn.Module, FrameType] | None:
+    """Find the `model.forward(x)` that is calling a part of that model. No hook tells of such a call."""
+    found, frame = None, sys._getframe(1)
+    while caller := frame.f_back:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
+            if caller.f_code.co_filename == nn.modules.module.__file__:
+                break
+            owner = frame.f_locals.get(frame.f_code.co_varnames[0])
+            if isinstance(owner, nn.Module) and owner is not part and any(part is inner for inner in owner.modules()):
+                found = owner, caller
+        frame = caller
+    return found
 
 
 @lru_cache(maxsize=256)
@@ -54,6 +78,15 @@ def _column(code: CodeType, offset: int) -> int | None:
 
 def caller_drops_the_result() -> bool:
     """Return whether the user's line that called torch is a bare statement. A container may be run for its hooks."""
+    return _call_is_followed_by("POP_TOP")
+
+
+def caller_compares_the_result() -> bool:
+    """Return whether the user's call of torch is the right side of an equation, as in `a.item() == b.item()`."""
+    return _call_is_followed_by("COMPARE_OP", "==")
+
+
+def _call_is_followed_by(operation: str, argument: str | None = None) -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_MACHINERY):
         if frame.f_code.co_filename.endswith(("container.py", "transformer.py")):
@@ -61,14 +94,17 @@ def caller_drops_the_result() -> bool:
         frame = frame.f_back
     if frame is None or not is_the_users(frame.f_code.co_filename):
         return False
-    return frame.f_lasti in _bare_calls(frame.f_code)
+    return frame.f_lasti in _calls_before(frame.f_code, operation, argument)
 
 
 @lru_cache(maxsize=256)
-def _bare_calls(code: CodeType) -> frozenset[int]:
-    pairs = pairwise(dis.get_instructions(code))
-    calls = ((call, after) for call, after in pairs if call.opname.startswith("CALL") and after.opname == "POP_TOP")
-    return frozenset(offset for call, after in calls for offset in range(call.offset, after.offset))
+def _calls_before(code: CodeType, operation: str, argument: str | None) -> frozenset[int]:
+    return frozenset(
+        offset
+        for call, after in pairwise(dis.get_instructions(code))
+        if call.opname.startswith("CALL") and (after.opname, after.argval) == (operation, argument)
+        for offset in range(call.offset, after.offset)
+    )
 
 
 def is_torch_or_ours(file: str) -> bool:

@@ -40,6 +40,7 @@ class DataSet:
     class_names: list[str]
     path_lists: list[str]  # The attributes that list its samples' files, and then their targets' files.
     mark: object  # It tells this object from a later one at the same address.
+    is_trained_on: bool = False
 
 
 @dataclass(eq=False)
@@ -93,6 +94,11 @@ class Draws:
         )
         self.latest = self._waiting[-1]
         return self.latest
+
+    def note_training(self) -> None:
+        """A backward pass is for the latest batch, unless an evaluation has used that."""
+        if self.latest and self.latest is not self._last_used:
+            self.latest.dataset.is_trained_on = True
 
     def candidates(self) -> tuple[Draw, ...]:
         """Return the draws that a pass which is running now may have been given."""

@@ -1,5 +1,6 @@
 """One batch of an evaluation, from its pass until its targets are known."""
 
+import copy
 import re
 import weakref
 from collections.abc import Mapping, Sequence
@@ -61,6 +62,11 @@ class EvaluatedBatch:
     @property
     def size(self) -> int:
         return sum(tensor.numel() for tensor in (self.given.shown, *self.outputs.values(), *self._drawn))
+
+    def of_rows(self, rows: torch.Tensor) -> "EvaluatedBatch":
+        part = copy.copy(self)
+        part.given, part.outputs = self.given.of_rows(rows), {name: out[rows] for name, out in self.outputs.items()}
+        return part
 
     def labels_among(self, inputs: Inputs, returns_a_loss: bool) -> torch.Tensor | None:
         """Return the targets that the model itself was given."""

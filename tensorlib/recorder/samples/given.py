@@ -33,6 +33,8 @@ class TrainingTask:
     is_sequence_first: bool = False
     class_count: int | None = None  # It is 0 where a sample's target is no single class.
     takes_the_loaders_labels: bool | None = None  # A script may shift or map them before its loss.
+    # All of a graph's nodes go through the model, and the loss takes only some. This is the signature of their labels.
+    labels_of_some_rows: torch.Tensor | None = None
 
 
 def main_among(inputs: Inputs) -> tuple[str, torch.Tensor] | None:
@@ -90,6 +92,10 @@ class Given:
         """Return a copy that outlasts the script's batch."""
         small = {name: tensor.clone() for name, tensor in self.small.items()}
         return replace(self, small=small, shown=small["tokens"] if "tokens" in small else self.shown.clone())
+
+    def of_rows(self, rows: torch.Tensor) -> Self:
+        small = {name: tensor if name == "signature" else tensor[rows] for name, tensor in self.small.items()}
+        return replace(self, count=len(rows), small=small, shown=self.shown[rows])
 
     def info(
         self, name: str, source: str | None, scored: Scores | None, draw: Draw | None, module: nn.Module | None

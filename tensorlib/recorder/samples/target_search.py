@@ -8,7 +8,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlib.core.facts import LossKind
-from tensorlib.recorder.pytorch import functions
+from tensorlib.recorder.pytorch import functions, source_lines
 from tensorlib.recorder.pytorch.functions import FunctionCall
 from tensorlib.recorder.pytorch.tensors import all_tensors
 
@@ -35,6 +35,7 @@ class Match(NamedTuple):
     target: torch.Tensor
     ignored: int
     is_on_logits: bool
+    rows: torch.Tensor | None = None  # Which of the output's rows it has, if the script has picked some.
 
     def is_broadcast(self, count: int) -> bool:
         """Return whether a batch's targets each meet several samples' predictions, or all meet the same one."""
@@ -81,12 +82,15 @@ class TargetSearch:
         self._report, self._calls = report, 0
         self._derived = WeakIdKeyDictionary()
         self._class_masks = WeakIdKeyDictionary()  # The labels behind each result of `labels == 3`.
+        self._rows = WeakIdKeyDictionary()  # Which of the output's rows a derived tensor comes from.
+        self._follows_rows = False
+        self._item: tuple[torch.Tensor, str | None] | None = None  # The last one taken out, and its output's name.
         self.listed_integers = 0  # How many predicted ids the script has taken out as lists, as one does for a text.
 
-    def start(self, outputs: Mapping[str, torch.Tensor]) -> None:
+    def start(self, outputs: Mapping[str, torch.Tensor], follows_rows: bool = False) -> None:
         self._derived.update({tensor: name for name, tensor in outputs.items()})
         self.stop()
-        self._calls = 0
+        self._calls, self._follows_rows, self._item = 0, follows_rows, None
         functions.listen(self._function_called)
 
     def stop(self) -> None:
@@ -109,6 +113,8 @@ class TargetSearch:
         is_with_a_number = call.name in ("eq", "__eq__") and len(operands) == 1
         if is_with_a_number and isinstance(call.result, torch.Tensor) and not operands[0].is_floating_point():
             self._class_masks[call.result] = operands[0]
+        if len(operands) == 1 and operands[0].numel() == 1:
+            self._follow_number(call, operands[0], names[0])
         if (name := next(filter(None, names), None)) is None:
             return
         # An IoU or a Dice score is counted class by class, as in `(predicted == 3) & (target == 3)`.
@@ -117,18 +123,38 @@ class TargetSearch:
             self._report(Match("equality", name, prediction, target, -100, False))
         if call.name == "tolist" and operands[0].dtype is torch.int64:
             self.listed_integers += operands[0].numel()
+        rows = self._rows_after(call, operands) if self._follows_rows else None
         for result in all_tensors(call.result):
             self._derived[result] = name
+            if rows is not None:
+                self._rows[result] = rows
         if (use := _USES.get(call.name)) and len(operands) > 1 and names[:2].count(None) == 1:
             prediction, target = operands[:2] if names[0] else operands[1::-1]
             if not target.requires_grad:
-                self._report(
-                    Match(
-                        use,
-                        name,
-                        prediction,
-                        target,
-                        call.kwargs.get("ignore_index", -100),
-                        call.name.endswith("logits"),
-                    )
-                )
+                ignored = call.kwargs.get("ignore_index", -100)
+                self._report(Match(use, name, prediction, target, ignored, call.name.endswith("logits"), rows))
+
+    def _rows_after(self, call: FunctionCall, operands: Sequence[torch.Tensor]) -> torch.Tensor | None:
+        rows = next((self._rows[operand] for operand in operands if operand in self._rows), None)
+        if call.name != "__getitem__" or (whole := call.args[0]) not in self._derived or not call.result.ndim:
+            return rows
+        index = call.args[1][0] if isinstance(call.args[1], tuple) and call.args[1] else call.args[1]
+        if getattr(index, "ndim", 1) != 1 or index is None or index is ... or isinstance(index, int):
+            return rows
+        picked = (torch.arange(len(whole), device=whole.device) if rows is None else rows)[index]
+        return picked if len(picked) < len(whole) else rows
+
+    def _follow_number(self, call: FunctionCall, tensor: torch.Tensor, name: str | None) -> None:
+        """A script that takes one sample at a time compares Python's numbers, as in `guess.item() == label`."""
+        is_taken_out = call.name in ("item", "__int__")
+        if self._item and (self._item[1] is None) != (name is None):
+            earlier, earlier_name = self._item
+            if is_taken_out:
+                is_compared = source_lines.caller_compares_the_result()
+            else:
+                is_compared = call.name in ("eq", "__eq__") and call.argument(1, "other") == earlier.item()
+            prediction, target = (tensor, earlier) if name else (earlier, tensor)
+            if is_compared and not prediction.is_floating_point():
+                self._report(Match("equality", name or earlier_name or "", prediction, target, -100, False))
+        if is_taken_out:
+            self._item = tensor.detach().clone(), name

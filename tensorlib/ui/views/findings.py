@@ -9,6 +9,7 @@ import streamlit as st
 
 from tensorlib.core.data import Progress
 from tensorlib.core.run import Run
+from tensorlib.core.samples import TRAINING
 from tensorlib.core.selection import Thresholds
 from tensorlib.core.text import plural
 from tensorlib.export import report
@@ -167,23 +168,31 @@ def _chosen_curve(view: View) -> None:
         show.figure(cached.get(finding_figures.curve, view.selection.over_steps(), name, step), "proof", heading=name)
 
 
+def _key_of(finding: Finding) -> str:
+    """One rule may have a finding for each run of a folder, and for each data set."""
+    return "/".join(filter(None, (finding.rule, finding.run, None if finding.split == TRAINING else finding.split)))
+
+
 def _chosen_exhibit(view: View, findings: Sequence[Finding]) -> None:
-    finding = next((finding for finding in findings if finding.rule == params.get("proof")), None)
+    candidates = [finding for finding in findings if params.get("proof") in (finding.rule, _key_of(finding))]
+    finding = min(candidates, key=lambda finding: _key_of(finding) != params.get("proof"), default=None)
     if finding and (figure := cached.get(finding_figures.proof_figure, view.selection.over_steps(), finding)):
         with st.container(border=True):
             with st.container(horizontal=True, vertical_alignment="center"):
                 st.markdown(
                     f"**{finding.rule}** · {sentence(f'{figure.title.subject}: {figure.title.what}')}", width="stretch"
                 )
-                if finding.split:
+                if finding.split and not finding.run:
                     link("data", "All the data", ":material/arrow_forward:")
             show.figure(figure, "proof")
 
 
 def link_to_proof(run: Run, finding: Finding) -> Link | None:
     """Returns the page that shows the figure which proves a finding, and its parameters."""
+    if finding.rule == "odd-run" and not finding.run:
+        return "runs", {}
     if checking.exhibit_of(run, finding):
-        return "overview", {"proof": finding.rule, "worker": finding.worker}
+        return "overview", {"proof": _key_of(finding), "worker": finding.worker}
     proven = checking.proof_of(run, finding)
     if proven is None:
         return None

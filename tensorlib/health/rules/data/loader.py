@@ -36,7 +36,7 @@ _CONCLUSIVE_BATCHES = 20
     "same-batch",
     RuleKind.CAUSE,
     "every step sees the same batch",
-    proof=proofs.by_curve("loss"),
+    proof=proofs.Shown("batches"),
 )
 def same_batch(evidence: Evidence) -> Iterator[Finding]:
     """Count the last steps whose inputs are identical.
@@ -110,6 +110,7 @@ def _few_samples(evidence: Evidence) -> Finding | None:
         "Check the data set's __len__, and how its files are split into samples.",
         basis=EXACT,
         evidence={"samples": len(table)},
+        exhibit="samples",
     )
 
 
@@ -153,7 +154,7 @@ def _is_evaluated_on_more(evidence: Evidence) -> bool:
     "unshuffled",
     RuleKind.CAUSE,
     "the data comes sorted by class",
-    proof=proofs.by_curve("loss"),
+    proof=proofs.Shown("batch-labels"),
 )
 def unshuffled(evidence: Evidence) -> Iterator[Finding]:
     """Measure the share of the labels' variance that lies between batches.

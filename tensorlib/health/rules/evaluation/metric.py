@@ -8,6 +8,7 @@ from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, Finding
 from tensorlib.health.rule import RuleKind, at_line, rule
 from tensorlib.health.samples import Evaluated, Samples
+from tensorlib.health.tensor_statistics import MissingData
 
 METRIC_GAP = Threshold("metric_gap", 0.15)
 _LEAST_TARGETS = 20
@@ -28,11 +29,10 @@ def wrong_metric(evidence: Evidence) -> Iterator[Finding]:
     recording.
     """
     samples = evidence.samples
-    findings = (
-        check(samples, test)
-        for check in (_broadcast, _other_classes, _other_printed)
-        for test in samples.require_evaluated()
-    )
+    tests = [test for test in samples.require_evaluated() if test.last.targets or test.last.broadcast]
+    if not tests:
+        raise MissingData("a recording in which an evaluation's output is compared with its targets")
+    findings = (check(samples, test) for check in (_broadcast, _other_classes, _other_printed) for test in tests)
     yield from list(filter(None, findings))[:1]
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,8 +41,8 @@ def evaluation_mismatch(evidence: Evidence) -> Iterator[Finding]:
     """Compare each later pass's inputs with training's: by channel, by feature and by their pattern of tokens.
 
     A later pass's inputs have another scale, order of channels, scaler, size, template or vocabulary than training's,
-    and the model does worse on them; or they are augmented at random. Inputs that the model is then adapted to don't
-    count, and an autoencoder's must differ far more. It needs inputs of both modes.
+    and the model does worse on them; or they are augmented at random. It is a note for inputs that the model is then
+    adapted to, or an autoencoder's anomalies. It needs inputs of both modes.
     """
     samples = evidence.samples
     if not samples.has_training:
@@ -50,10 +51,20 @@ def evaluation_mismatch(evidence: Evidence) -> Iterator[Finding]:
         tests = samples.require_evaluated(samples.held_out_as_fed)
         if evidence.loss and evidence.loss.has_moving_target:
             tests = [test for test in tests if _is_beyond(samples.training, test.split)]
-        tests = [test for test in tests if not _is_adapted_to(evidence, test)]
-        ratio = evidence.limits[MISMATCH_RATIO] ** (_ANOMALY_EXPONENT if _reconstructs_its_input(evidence) else 1)
-        differences = (preparation.difference(samples, test, ratio) for test in tests)
-        yield from list(filter(None, differences))[:1]
+        ratio = evidence.limits[MISMATCH_RATIO]
+        differing = ((test, preparation.difference(samples, test, ratio)) for test in tests)
+        findings = [_excused(evidence, test, finding) for test, finding in differing if finding]
+        yield from sorted(findings, key=lambda finding: finding.severity == "note")[:1]
+
+
+def _excused(evidence: Evidence, test: Evaluated, finding: Finding) -> Finding:
+    """Make a note of a difference that the training is about."""
+    wider = evidence.limits[MISMATCH_RATIO] ** _ANOMALY_EXPONENT
+    if _is_adapted_to(evidence, test):
+        return replace(finding, severity="note", advice="The model is then trained on such inputs, so it may be meant.")
+    if _reconstructs_its_input(evidence) and not preparation.difference(evidence.samples, test, wider):
+        return replace(finding, severity="note", advice="That is as it should be if they are anomalies.")
+    return finding
 
 
 def _reconstructs_its_input(evidence: Evidence) -> bool:

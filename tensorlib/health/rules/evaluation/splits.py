@@ -52,9 +52,10 @@ def split_leak(evidence: Evidence) -> Iterator[Finding]:
     tests = [test for test in tests if not (test.last.is_generation or test.last.is_unrolled)]
     if not tests:
         raise MissingData(EVALUATION)
-    if not (evidence.loss and evidence.loss.has_moving_target) and not _is_transductive(evidence):
-        findings = filter(None, (_leak(samples, test) for test in tests))
-        yield from sorted(findings, key=lambda finding: finding.severity == "note")[:1]
+    if (evidence.loss and evidence.loss.has_moving_target) or _is_transductive(evidence):
+        raise MissingData("a fixed training set that leaves out the evaluated inputs, unlike an agent's or a graph's")
+    findings = filter(None, (_leak(samples, test) for test in tests))
+    yield from sorted(findings, key=lambda finding: finding.severity == "note")[:1]
 
 
 def _is_transductive(evidence: Evidence) -> bool:

@@ -19,7 +19,7 @@ def output_name(evidence: Evidence) -> str:
     "batch-mixing",
     RuleKind.CAUSE,
     "the model mixes the samples of a batch",
-    proof=proofs.by_curve("loss"),
+    proof=proofs.Shown("mixing"),
 )
 def batch_mixing(evidence: Evidence) -> Iterator[Finding]:
     """Count the other samples of a batch that one sample's output depends on.

@@ -197,6 +197,7 @@ def _operation_finding(
         if advice and (largest < _ORDINARY_OPERAND or math.isinf(largest)) and "exp" not in culprit.operation
         else LIKELY,
         evidence=_counts(evidence[tensor]),
+        exhibit="culprit" if tensor.is_scalar else None,
     )
 
 

@@ -26,7 +26,7 @@ _LEAST_VALUES = 100
     "wrong-mode",
     RuleKind.CAUSE,
     "dropout or batch norm runs in the wrong mode",
-    proof=proofs.by_curve("loss"),
+    proof=proofs.Shown("modes"),
 )
 def wrong_mode(evidence: Evidence) -> Iterator[Finding]:
     """Compare the `training` flag of dropout and batch norm with what each forward pass is for.

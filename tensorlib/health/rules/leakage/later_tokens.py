@@ -19,7 +19,7 @@ from tensorlib.health.tensor_statistics import RECORDING, MissingData
     RuleKind.CAUSE,
     "the model sees the tokens that it is to predict",
     area=Area.MODEL,
-    proof=proofs.by_curve("loss"),
+    proof=proofs.Shown("lookahead"),
 )
 def sees_future(evidence: Evidence) -> Iterator[Finding]:
     """Measure how much the output at one position depends on later inputs.

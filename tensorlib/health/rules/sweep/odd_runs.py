@@ -33,7 +33,7 @@ _SPIKE_MARGIN = 3  # A single window counts at this multiple of the threshold.
     "odd-run",
     RuleKind.CAUSE,
     "one run departs from the rest",
-    proof=proofs.by_curve("loss"),
+    proof=proofs.Shown("other-runs"),
     thresholds=(ODD_SPREADS,),
 )
 def odd_run(evidence: Evidence) -> Iterator[Finding]:

@@ -63,7 +63,7 @@ def _rate_text(rate: float | None) -> str:
     "learning-rate",
     RuleKind.CAUSE,
     "the learning rate doesn't suit the model",
-    proof=proofs.by_curve("loss"),
+    proof=proofs.Shown("update-ratios"),
     thresholds=(STEP_RATIO_HIGH, STEP_RATIO_LOW),
 )
 def learning_rate(evidence: Evidence) -> Iterator[Finding]:
@@ -99,7 +99,7 @@ def _is_zero(evidence: Evidence) -> Finding | None:
         f"The learning rate is 0 {when}, so nothing is learnt.",
         "Check the schedule's length, and that it is stepped.",
     )
-    return warning(loss.name, step, message, advice, basis=EXACT)
+    return warning(loss.name, step, message, advice, basis=EXACT, exhibit="schedule")
 
 
 def _too_high(evidence: Evidence) -> Finding | None:
@@ -206,6 +206,7 @@ def _schedule_climbs(evidence: Evidence) -> Finding | None:
         f"{step:,}.",
         "Check the schedule: its peak, its restarts, and how often it is stepped.",
         evidence={"learning_rate": high, "usual_learning_rate": usual},
+        exhibit="schedule",
     )
 
 
@@ -252,6 +253,7 @@ def _ends_early(evidence: Evidence) -> Finding | None:
         "Check the schedule's length, and whether scheduler.step() is meant for each batch or for each epoch.",
         "warning" if (was_falling or idle > _MOSTLY_IDLE_SHARE) and not has_converged else "note",
         evidence={"peak_learning_rate": float(rates.max()), "last_learning_rate": float(rates[-1]), "idle_share": idle},
+        exhibit="schedule",
     )
 
 

@@ -194,6 +194,7 @@ def not_in_optimizer(evidence: Evidence) -> Iterator[Finding]:
             basis=EXACT,
             source=stray.source,
             evidence={"layers": len(strays)},
+            exhibit="strays",
         )
         return
     if latest is None or not latest.parameters:

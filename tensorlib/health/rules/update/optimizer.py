@@ -97,7 +97,7 @@ def _decay_to_gradient_ratio(evidence: Evidence, name: str) -> float:
     "optimizer-eps",
     RuleKind.CAUSE,
     "the optimizer's eps is zero in the weights' type",
-    proof=proofs.by_curve("loss"),
+    proof=proofs.Shown("eps"),
 )
 def optimizer_eps(evidence: Evidence) -> Iterator[Finding]:
     """Check whether the optimizer's eps rounds to zero in a parameter's dtype.
