@@ -14,8 +14,8 @@ from tensorlib.health.finding import Finding
 from tensorlib.health.training import Training
 from tensorlib.sources.opening import parts_of
 
-_USUAL_UPDATE_RATIOS = 1e-3, 1e-2
-_MOST_ROWS, _MOST_BATCHES, _MOST_RUNS = 12, 200, 12
+_USUAL_UPDATE_RATIOS = {"usual at most": 1e-2, "usual at least": 1e-3}
+_MOST_ROWS, _MOST_RUNS = 12, 12
 
 
 def _table(title: Title, cells: Sequence[Row], *numbers: Column) -> Table | None:
@@ -57,11 +57,11 @@ def mixing(selection: Selection, finding: Finding) -> Figure | None:
     probes = Training(selection.run, finding.worker).by_module(lambda facts: facts.dependence)
     cells: list[Row] = [
         {
-            "line": probe.source,
+            "line": (probe.suspect and probe.suspect.source) or probe.source,
             "axis as the batch": found.axis,
             "other samples tried": found.others,
             "that reach its output": found.affected,
-            "first mixed by": probe.suspect and probe.suspect.what,
+            "first mixed by": probe.suspect and probe.suspect.what.removesuffix(","),
         }
         for _, _, probe in probes
         for found in probe.mixing
@@ -133,7 +133,9 @@ def different_batches(selection: Selection, finding: Finding) -> Figure | None:
 
 
 def batch_labels(selection: Selection, finding: Finding) -> Figure | None:
-    noted = Training(selection.run, finding.worker).noted(lambda facts: facts.labels)[:_MOST_BATCHES]
+    noted = Training(selection.run, finding.worker).noted(lambda facts: facts.labels)
+    # Later batches are looked at only now and then, and a line between them would invent labels.
+    noted = [pair for index, pair in enumerate(noted) if pair[0] == noted[0][0] + index]
     if not noted:
         return None
     steps, means, stds = np.array([(step, labels.mean, labels.std) for step, labels in noted]).T
@@ -154,14 +156,14 @@ def update_ratios(selection: Selection, finding: Finding) -> Figure | None:
     lines = (
         Line("typical weight", steps, [audit.update_ratio for audit in audits]),
         Line("most changed weight", steps, [max(audit.update_ratios.values()) for audit in audits]),
-        *(Line(f"{ratio:.1%}", ends, [ratio] * 2, colour="#8a8f98") for ratio in _USUAL_UPDATE_RATIOS),
+        *(Line(name, ends, [ratio] * 2) for name, ratio in _USUAL_UPDATE_RATIOS.items()),
     )
     return Lines(
         title=Title.over("weights", "change in one update, over their size", steps),
         lines=lines,
         y_title="update ratio",
         log=True,
-        remarks=("A training from scratch usually lies between the grey lines, and a fine-tune below them.",),
+        remarks=("The usual range is that of a training from scratch. A fine-tune lies below it.",),
     )
 
 
@@ -174,4 +176,9 @@ def among_the_others(selection: Selection, finding: Finding) -> Figure | None:
     lines = [Line(other, *parts[other].curve(name, finding.mode), colour="#8a8f98") for other in others]
     lines.append(Line(finding.run, *parts[finding.run].curve(name, finding.mode), colour="#d55e00"))
     marks = {} if finding.step is None else {finding.step: "from here"}
-    return Lines(title=Title(name, "beside the other runs"), lines=tuple(lines), marks=marks)
+    return Lines(
+        title=Title(name, "beside the other runs"),
+        lines=tuple(lines),
+        marks=marks,
+        remarks=(f"The orange line is {finding.run}.",),
+    )
