@@ -7,6 +7,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 
 # The tests' models are tiny and both cores are busy, so further threads of torch's would only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -78,11 +79,15 @@ def cli(capsys):
 @pytest.fixture(scope="session")
 def smdebug_trial(tmp_path_factory):
     """A trial that the real smdebug wrote, beside values.npz with what it read back."""
-    folder = tmp_path_factory.mktemp("smdebug")
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "smdebug"  # All workers share it.
     python = ROOT / ".venv-smdebug/bin/python"
     assert python.exists(), "Run `make test`, which builds smdebug's environment."
     command = [python, ROOT / "examples/smdebug_trial.py", folder / "trial", folder / "values.npz"]
-    subprocess.run(command, check=True, capture_output=True, timeout=300, cwd=folder)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            folder.mkdir()
+            subprocess.run(command, check=True, capture_output=True, timeout=300, cwd=folder)
     return folder / "trial"
 
 

@@ -60,3 +60,9 @@ class UndecidedError(TensorlibError):
         flag = f"--{option.replace('_', '-')}"
         super().__init__(f"{question} Pass {' or '.join(f'{flag} {value}' for value in answers)}.")
         self.question, self.option, self.answers = question, option, answers
+
+
+NO_STEP = (
+    "No training step was seen. Check that backward() is ever reached, and that the data loader gives any batch, as "
+    "drop_last may leave none. If the script trains in child processes, start it with torchrun."
+)

@@ -7,16 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorlib.core.credentials import settings_in_arguments
+from tensorlib.core.errors import NO_STEP
 from tensorlib.recorder.live_check import how_to_check
 from tensorlib.recorder.options import Options
 from tensorlib.recorder.session import Session
 from tensorlib.recorder.trainings.script_routing import ScriptRouter
 from tensorlib.recording.notes import tell
-
-NO_STEP = (
-    "No training step was seen. Check that the data loader gives any batch, as drop_last may leave none. If the "
-    "script trains in child processes, start it with torchrun."
-)
 
 
 class RecordedScript:

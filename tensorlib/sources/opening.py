@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from tensorlib.core.entry import Entry, Omission, Skipped, entry_in
-from tensorlib.core.errors import AbsentError, NeedsLayoutError, NoTensorsError, SourceError, TensorlibError
+from tensorlib.core.errors import NO_STEP, AbsentError, NeedsLayoutError, NoTensorsError, SourceError, TensorlibError
 from tensorlib.core.roles_and_axes import Role
 from tensorlib.core.run import Contents, Run
 from tensorlib.core.tensor import Frame
@@ -236,6 +236,8 @@ def _run(location: str, contents: Contents, tree: Tree, earlier: Run | None = No
         return run
     causes = run.skipped or (run.without_tensors[:1] if tree.only else [])
     reasons = list(dict.fromkeys(item.reason for item in causes))
+    if not reasons and recording.MANIFEST in tree.paths:
+        raise NoTensorsError(f"{run.location} is an empty recording. {NO_STEP}")
     if not reasons or reasons == [tree.no_tensors_notice(tree.only or "").reason]:
         raise NoTensorsError(f"{run.location} holds no tensors. Choose a checkpoint, a trial, or a folder of arrays.")
     kinds = {item.kind for item in causes}

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.app import app, chromium, new_page
 
-# A page lives for a second or two, so a GPU's emulation, optimised scripts and collected garbage don't pay.
+# A page lives for a second or two, so a GPU's emulation, fully optimised scripts and collected garbage don't pay.
 SCRIPT_ENGINE = [
-    *("--no-opt", "--no-maglev", "--single-threaded", "--no-flush-bytecode"),
+    *("--no-opt", "--single-threaded", "--no-flush-bytecode"),
     *("--min-semi-space-size=64", "--max-semi-space-size=64", "--initial-old-space-size=1024"),
 ]
 THRIFTY = ["--disable-gpu", "--disable-software-rasterizer", f"--js-flags={' '.join(SCRIPT_ENGINE)}"]

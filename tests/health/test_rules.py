@@ -52,7 +52,7 @@ def test_a_planted_symptom_is_found_first_or_beneath_its_cause(rule, tmp_path):
     assert findings[0].rule == CAUSES.get(rule, rule)
     assert rule in [finding.rule for finding in findings if finding.cause in (None, 0)]
     proof = finding_figures.proof_figure(Selection(tensorlib.open(tmp_path)), findings[0])
-    assert proof.title.subject == ("train" if rule == "loss-stalled" else findings[0].name)
+    assert proof.title.subject == {"loss-stalled": "train", "loss-diverged": "weights"}.get(rule, findings[0].name)
     assert is_drawn_on(pictures.png_of(proof))
     assert all(finding.cause is None or findings[finding.cause].cause is None for finding in findings)
 

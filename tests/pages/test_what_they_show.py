@@ -164,15 +164,21 @@ def test_the_proof_holds_the_fault_in_the_app_and_in_the_report(name, values, ke
     assert plain_text.as_csv(in_app.rows()) == plain_text.as_csv(in_report.rows())
 
 
-def test_a_mistake_in_the_loop_is_shown_on_the_losss_curve():
+def test_a_wrong_mode_is_proved_by_the_mode_of_each_pass():
     run = tensorlib.open("demo:faulty")
     (finding,) = [one for one in tensorlib.check(run) if one.rule == "wrong-mode"]
     page, place = findings.link_to_proof(run, finding)
-    figure = opened(page, **place).figures["proof"]
-    assert (figure.marks[1001], figure.lines[0].ys[:1290].tolist()) == (
-        "from here",
-        run.curve("loss")[1][:1290].tolist(),
-    )
+    rows = opened(page, **place).figures["proof"].rows()
+    assert [(row["from step"], row["mode"]) for row in rows if row["pass"] == "training"][:2] == [
+        (0, "train()"),
+        (1001, "eval()"),
+    ]
+
+
+def test_a_linked_curve_is_marked_at_its_step():
+    figure = opened("overview", run="demo:faulty", curve="loss", marked=1001).figures["proof"]
+    losses = tensorlib.open("demo:faulty").curve("loss")[1]
+    assert (figure.marks[1001], figure.lines[0].ys[:1290].tolist()) == ("from here", losses[:1290].tolist())
 
 
 def test_a_frozen_weight_is_proved_by_its_updates():

@@ -176,3 +176,10 @@ def test_each_try_from_weights_that_the_script_pretrained_is_a_run(tmp_path):
             losses.append(fit(model, sgd(model), 5))
     logged = [tensorlib.open(path).curve("loss")[1].tolist() for path in runs_in(str(tmp_path))]
     assert (list(chain(*logged)), logged[-2:]) == (list(chain(*losses)), losses[-2:])
+
+
+def test_a_recording_of_a_script_that_never_steps_says_so(cli, tmp_path):
+    with recording(tmp_path), torch.no_grad():
+        mlp()(torch.ones(2, 4))
+    answer = cli("check", tmp_path)
+    assert answer.status == 2 and "Check that backward() is ever reached" in answer.err

@@ -83,7 +83,11 @@ class ModelExperiments:
         lookaheads = [found for name in by_position[:2] for at in places for found in self._lookaheads(name, at)]
         is_by_design = self._clues.may_mix_by_design(batch, self.baseline.shape, len(self._kept.inputs))
         if not (lookaheads or (mixing and not is_by_design)):
-            raise Untestable("its samples mix by design" if mixing else "a batch's samples can't be told apart")
+            raise Untestable(
+                "a model of its form may mix its samples on purpose"
+                if mixing
+                else "a batch's samples can't be told apart"
+            )
         forward, suspect = self._kept.forward, self._clues.suspect
         return Dependence(
             forward.source,

@@ -16,6 +16,7 @@ import torch
 from msgspec.structs import replace
 
 from tensorlib.core.credentials import settings_in_arguments
+from tensorlib.core.errors import NO_STEP
 from tensorlib.core.text import listing, plural
 from tensorlib.recorder import events
 from tensorlib.recorder.dry_run.file_guard import FileGuard
@@ -27,7 +28,6 @@ from tensorlib.recorder.dry_run.witness import Witness
 from tensorlib.recorder.options import Options
 from tensorlib.recorder.pytorch import hooks
 from tensorlib.recorder.pytorch.patches import Patches
-from tensorlib.recorder.script import NO_STEP
 from tensorlib.recorder.session import Session
 from tensorlib.recorder.trainings.training import Training
 from tensorlib.recording.endings import Ending, endings_in
