@@ -33,7 +33,8 @@ def score(options: Namespace) -> int:
     elif selection.mode is None and selection.step is None and scoring.has_scored_evaluation(run):
         selection = replace(selection, mode="eval")
     fields = fields_among(run, selection.latest())
-    guesses = [guess.prediction for guess in triplets_among(fields)]
+    triplets = triplets_among(fields)
+    guesses = [guess.prediction for guess in triplets]
     if options.prediction and not field_named(fields, options.prediction):
         selection.tensor(options.prediction).data  # noqa: B018 (it raises with the cause)
         raise TensorlibError(f"{options.prediction} is empty, or is a parameter. Choose another.")
@@ -56,7 +57,8 @@ def score(options: Namespace) -> int:
         notes.append(
             f"This is step {tensor.step:,} alone, of {len(saves):,} at which it was saved. For another, pass --step."
         )
-    if others := [other for other in guesses if other != name and not options.prediction]:
+    others = [other.prediction for other in triplets if other.prediction != name and (other.target or options.target)]
+    if others and not options.prediction:
         notes.append(f"For another prediction, pass --prediction: {listing(others, 4)}.")
     if options.json:
         used = {"task": answers.task, "target": triplet.target, "prediction": name, "step": tensor.step}

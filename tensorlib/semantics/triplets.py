@@ -10,6 +10,7 @@ from tensorlib.semantics.fields import Fields, SampleField, are_of_one_batch, fi
 from tensorlib.semantics.sample_roles import PREDICTED, ROLE_WORDS, SCORES, split_of, subjects_of
 
 _MIN_VOCABULARY = 50
+_TRAINING = re.compile(r"^training_[0-9]+/")  # A script's later trainings have folders of their own.
 _INNER_STATE = re.compile(r"hidden_states?|past_key_values|attentions|pooler_output|router_logits|_embeds")
 
 
@@ -68,6 +69,7 @@ def triplet_around(prediction: SampleField, fields: Fields, target_name: str | N
         for field in fields.values()
         if field.name != prediction.name
         and not field.is_covered
+        and _TRAINING.findall(field.name) == _TRAINING.findall(prediction.name)
         and are_of_one_batch(field.first, prediction.first)
         and field.first.step in (prediction.first.step, None)
     ]
@@ -124,7 +126,7 @@ def _best_matches(
     split = split_of(partner.name)
 
     def likeness(field: SampleField) -> tuple[int, ...]:
-        shared = set(field.words) & set(partner.words)
+        shared, folder = set(field.words) & set(partner.words), field.name[: field.name.rfind("/") + 1]
         return (
             field.first.files[:1] == prediction.first.files[:1] and bool(field.first.entry.table),
             split_of(field.name) == split,
@@ -137,7 +139,7 @@ def _best_matches(
             or is_integer(field.first.dtype) == is_integer(prediction.first.dtype),
             field.is_sure,
             len(shared),
-            field.name.rpartition("/")[0] == partner.name.rpartition("/")[0],
+            len(folder) if partner.name.startswith(folder) else -1,
         )
 
     fitting = [field for field in candidates if None in (split, split_of(field.name)) or split_of(field.name) == split]

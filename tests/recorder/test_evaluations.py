@@ -235,6 +235,32 @@ def test_each_set_of_a_graph_s_nodes_is_scored_and_training_s_comes_last(pick, c
     assert (answer["samples"], answer["metrics"]["accuracy"]) == (15, pytest.approx(own[1]))
 
 
+MASKED_COUNTS = {
+    "guesses": lambda logits, tags, mask: (logits.argmax(-1)[mask] == tags[mask]).sum(),
+    "logits": lambda logits, tags, mask: (logits[mask].argmax(-1) == tags[mask]).sum(),
+    "flat": lambda logits, tags, mask: (logits.flatten(0, 1)[mask.flatten()].argmax(1) == tags[mask]).sum(),
+    "hits": lambda logits, tags, mask: ((logits.argmax(-1) == tags) & mask).sum(),
+}
+
+
+@pytest.mark.parametrize("pad", [0, -100])
+@pytest.mark.parametrize("count", MASKED_COUNTS)
+def test_a_tagger_s_padding_is_left_out_as_its_script_leaves_it_out(count, pad, cli, tmp_path):
+    torch.manual_seed(0)
+    words, model = torch.randint(1, 30, (20, 9)), nn.Sequential(nn.Embedding(30, 4), nn.Linear(4, 5))
+    mask = torch.arange(9) < torch.randint(2, 9, (20, 1))
+    words, tags = words * mask, (words % 4 + 1).masked_fill(~mask, pad)
+    with recording(tmp_path):
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        functional.cross_entropy(model(words).flatten(0, 1), tags.flatten(), ignore_index=pad).backward()
+        optimizer.step()
+        with torch.no_grad():
+            parts = zip(words.split(8), tags.split(8), mask.split(8), strict=True)
+            hits = sum(int(MASKED_COUNTS[count](model(x), y, real)) for x, y, real in parts)
+    assert cli("score", tmp_path, "--json").json["metrics"]["accuracy"] == pytest.approx(hits / int(mask.sum()))
+    assert "padding" not in [finding.rule for finding in tensorlib.check(tmp_path)]
+
+
 class TwoBranches(nn.Module):
     def __init__(self):
         super().__init__()

@@ -139,9 +139,10 @@ class Evaluations(Observer):
             self._finish()
             current = self._open(event, is_generation)
         current.iterator = draw.iterator if draw else current.iterator
+        current.data_name = draw.dataset.name if draw else current.data_name
         current.split = current.split or self._split_of(current, draw)
         current.passes, current.samples = current.passes + 1, current.samples + given.count
-        current.batch = EvaluatedBatch(given, event.module), draw
+        current.batch = EvaluatedBatch(given, event.module, self.context.task.ignored), draw
         return current, current.batch[0]
 
     def _is_in_the_same_loop(self, event: events.Inferred | events.Generated) -> bool:
@@ -227,6 +228,7 @@ class Evaluations(Observer):
             current.broadcast = [list(match.prediction.shape), list(match.target.shape)]
         if current.batch[0].answer:
             return
+        match = match.with_positions_put_back(current.batch[0].given.count)
         if (current.waiting and self._compare_all(current, match)) or current.batch[0].compare(match):
             current.has_loss_function |= match.use not in ("equality", "difference")
             current.batch[0].reduce_answer()
@@ -409,6 +411,7 @@ class Evaluations(Observer):
         for prefix, saved in sorted(self._saved_at[1].items(), key=lambda pair: bool(pair[0])):
             assert saved.tensors
             about = f"This is the evaluation at {saved.source}" if saved.source else "This is an evaluation"
+            about += f", of {saved.data_name}" if saved.data_name else ""
             about += ", with the data loader's labels" if saved.has_drawn_targets else ""
             items += [
                 item

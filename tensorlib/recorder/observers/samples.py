@@ -115,6 +115,7 @@ class Samples(Observer):
         elif (size := term.target.numel()) == given.count or size % given.count:
             scored = scores.of_classes(term.output, term.target, given.count, term.ignored, is_text)
         else:
+            self.context.task.ignored = term.ignored
             target = term.target.to(term.output.device, torch.int64, copy=True)
             logs = scores.of_the_targets(term.output, target)
             if self.context.task.is_sequence_first and term.output.ndim == 2:

@@ -40,7 +40,8 @@ class Answer:
 
 
 class EvaluatedBatch:
-    def __init__(self, given: Given, module: nn.Module) -> None:
+    def __init__(self, given: Given, module: nn.Module, ignored: int) -> None:
+        self._ignored = ignored  # An accuracy leaves out the positions that training does.
         # The script may free or overwrite its batch before the targets turn up.
         self.given, self._module = given.detached(), weakref.ref(module)
         self.outputs: dict[str, torch.Tensor] = {}
@@ -160,8 +161,9 @@ class EvaluatedBatch:
         self.answer = answer = None if output is None else self.fitted(name, output, target, are_classes=True)
         ours = answer.scores.guesses if answer else None
         # With a threshold or a slice of its own, the script's guesses are the ones that its metric counts.
+        target = self._masked(target)
         if guesses.numel() == target.numel() and (
-            ours is None or not torch.equal(ours.flatten(), guesses.long().flatten())
+            ours is None or ((ours.flatten() != guesses.long().flatten()) & (target.flatten() != IGNORED)).any()
         ):
             self.answer, self.has_the_scripts_guesses = self._of_guesses(name, guesses, target), ours is not None
         if ours is None and output is not None and output.numel() == target.numel():  # It regresses the class's number.
@@ -169,7 +171,8 @@ class EvaluatedBatch:
         labels = [tensor for tensor in self._drawn if tensor.numel() == target.numel() and tensor.dtype is target.dtype]
         if ours is not None and (len(labels) == 1 or self.answer is not answer):
             loader_labels = labels[0] if len(labels) == 1 else target
-            self.likeliest_hits = (ours.flatten() == loader_labels.flatten().to(ours.device)).sum()
+            is_hit = ours.flatten() == loader_labels.flatten().to(ours.device)
+            self.likeliest_hits = (is_hit & (target.flatten().to(ours.device) != IGNORED)).sum()
 
     def fitted(self, name: str, output: torch.Tensor, target: torch.Tensor, are_classes: bool = False) -> Answer | None:
         """Work out from their shapes and values how an output is to be compared with a target."""
@@ -201,8 +204,14 @@ class EvaluatedBatch:
         rows = output.flatten(0, -2) if axes[0] == -1 else output
         first = rows[0].float()
         are_probabilities = bool((first >= 0).all() & ((first.sum(0) - 1).abs() < _PROBABILITY_TOLERANCE).all())
-        answer = self._of_classes(name, rows.float().log() if are_probabilities else rows, target, IGNORED)
+        answer = self._of_classes(
+            name, rows.float().log() if are_probabilities else rows, self._masked(target), IGNORED
+        )
         return answer and (replace(answer, prediction=output) if are_probabilities and output.ndim == 2 else answer)
+
+    def _masked(self, target: torch.Tensor) -> torch.Tensor:
+        is_left_as_it_is = self._ignored == IGNORED or target.numel() == self.given.count
+        return target if is_left_as_it_is else target.long().masked_fill(target == self._ignored, IGNORED)
 
     def _of_classes(self, name: str, rows: torch.Tensor, target: torch.Tensor, ignored: int) -> Answer | None:
         count, is_text = self.given.count, self.given.geometry.kind == "tokens"

@@ -46,6 +46,7 @@ class Round:
     is_followed: bool
     is_generation: bool = False
     has_boxes: bool = False  # Another observer saves those.
+    data_name: str = ""  # Of the script's variable that holds its loader.
     iterator: int | None = None
     split: EvaluatedSplit | None = None
     passes: int = 0

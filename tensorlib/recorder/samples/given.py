@@ -32,6 +32,7 @@ class TrainingTask:
 
     is_sequence_first: bool = False
     class_count: int | None = None  # It is 0 where a sample's target is no single class.
+    ignored: int = IGNORED  # The label of the tokens or pixels that its loss leaves out.
     takes_the_loaders_labels: bool | None = None  # A script may shift or map them before its loss.
     # All of a graph's nodes go through the model, and the loss takes only some. This is the signature of their labels.
     labels_of_some_rows: torch.Tensor | None = None

@@ -25,6 +25,7 @@ _USES: dict[str, Use] = {
     **dict.fromkeys(["sub", "__sub__", "__rsub__"], "difference"),
 }
 _OVERLAPS = ("__and__", "logical_and", "bitwise_and", "mul", "__mul__")
+_PICKS = ("__getitem__", "masked_select")
 _LAYOUT_FROM_OTHERS = ("view_as", "expand_as", "reshape_as", "type_as", "to")  # Only their first operand has values.
 
 
@@ -36,6 +37,20 @@ class Match(NamedTuple):
     ignored: int
     is_on_logits: bool
     rows: torch.Tensor | None = None  # Which of the output's rows it has, if the script has picked some.
+    mask: torch.Tensor | None = None  # The mask that it was picked by, if any.
+
+    def with_positions_put_back(self, count: int) -> "Match":
+        """Undo `output[mask]` and `target[mask]`, with the positions that were left out as ignored."""
+        target, prediction, mask = self.target, self.prediction.detach(), self.mask
+        if mask is None or mask.numel() <= count or not target.shape == prediction.shape[:1] == (int(mask.sum()),):
+            return self
+        # A single class's positions are picked for a metric of that class alone.
+        if self.use not in ("classes", "equality") or target.is_floating_point() or len(target.unique()) < 2:
+            return self
+        mask, predictions = mask.flatten(), prediction.new_zeros(mask.numel(), *prediction.shape[1:])
+        targets = torch.full(mask.shape, self.ignored, device=target.device)
+        predictions[mask], targets[mask] = prediction, target.long()
+        return self._replace(prediction=predictions, target=targets)
 
     def is_broadcast(self, count: int) -> bool:
         """Return whether a batch's targets each meet several samples' predictions, or all meet the same one."""
@@ -83,6 +98,7 @@ class TargetSearch:
         self._derived = WeakIdKeyDictionary()
         self._class_masks = WeakIdKeyDictionary()  # The labels behind each result of `labels == 3`.
         self._rows = WeakIdKeyDictionary()  # Which of the output's rows a derived tensor comes from.
+        self._masks = WeakIdKeyDictionary()  # The mask by which its values were picked.
         self._follows_rows = False
         self._item: tuple[torch.Tensor, str | None] | None = None  # The last one taken out, and its output's name.
         self.listed_integers = 0  # How many predicted ids the script has taken out as lists, as one does for a text.
@@ -124,15 +140,20 @@ class TargetSearch:
         if call.name == "tolist" and operands[0].dtype is torch.int64:
             self.listed_integers += operands[0].numel()
         rows = self._rows_after(call, operands) if self._follows_rows else None
+        mask = next((self._masks[operand] for operand in operands if operand in self._masks), None)
+        if call.name in _PICKS and len(operands) == 2 and names[0] and operands[1].dtype is torch.bool:
+            mask = operands[1] if operands[0].shape[: operands[1].ndim] == operands[1].shape and mask is None else None
         for result in all_tensors(call.result):
             self._derived[result] = name
+            if mask is not None:
+                self._masks[result] = mask
             if rows is not None:
                 self._rows[result] = rows
         if (use := _USES.get(call.name)) and len(operands) > 1 and names[:2].count(None) == 1:
             prediction, target = operands[:2] if names[0] else operands[1::-1]
             if not target.requires_grad:
                 ignored = call.kwargs.get("ignore_index", -100)
-                self._report(Match(use, name, prediction, target, ignored, call.name.endswith("logits"), rows))
+                self._report(Match(use, name, prediction, target, ignored, call.name.endswith("logits"), rows, mask))
 
     def _rows_after(self, call: FunctionCall, operands: Sequence[torch.Tensor]) -> torch.Tensor | None:
         rows = next((self._rows[operand] for operand in operands if operand in self._rows), None)

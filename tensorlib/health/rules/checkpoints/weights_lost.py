@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import dropwhile
 
 from tensorlib.analysis.timeline import weights_events
 from tensorlib.health import proofs
@@ -38,10 +39,9 @@ def weights_lost(evidence: Evidence) -> Iterator[Finding]:
     """
     history = weights_events(evidence.training.log.facts())
     has_round_trip = any(found.round_trip for found in evidence.training.dry_run.experiments.values())
-    if not has_round_trip and not any(
-        event.use in ("loaded", "saved") or (event.use == "evaluated" and not event.is_trained_model)
-        for _, event in history
-    ):
+    later = [event for _, event in dropwhile(lambda pair: pair[1].use != "trained", history)]
+    has_a_copy = any(event.use == "evaluated" and not event.is_trained_model for event in later)
+    if not (has_round_trip or has_a_copy or any(event.use in ("loaded", "saved") for _, event in history)):
         raise MissingData(CHECKPOINTS)
     checks = (
         saves_and_loads.load_is_idle,

@@ -175,7 +175,7 @@ def _suspects(samples: Samples, split: Split, rows: Array, opening: str) -> Find
     return samples.finding(
         split,
         f"{opening} {len(rows):,} of {plural(len(split), 'sample')}"
-        + (f", first of all {listing(names, 5)}." if names else "."),
+        + (f"{', first of all' if len(rows) > len(names) else ':'} {listing(names, 5)}." if names else "."),
         "Look at them on the Data page, and correct or drop those that are mislabelled. Some may only be hard.",
         rows,
         severity="note",
