@@ -235,6 +235,22 @@ def test_each_set_of_a_graph_s_nodes_is_scored_and_training_s_comes_last(pick, c
     assert (answer["samples"], answer["metrics"]["accuracy"]) == (15, pytest.approx(own[1]))
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+def test_no_way_of_indexing_an_output_fails_for_being_followed(tmp_path):
+    def picks(output):
+        rows = torch.tensor([1, 40])
+        indexed = output[[[0, 1], [1, 2]]], output[rows].flatten()[[5]], output.T[2][rows], output.flatten()[100:]
+        return [part.tolist() for part in indexed], output[0].argmax().item(), (Y[0] == np.arange(3)).tolist()
+
+    with recording(tmp_path):
+        optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+        functional.cross_entropy(model(X)[:30], Y[:30]).backward()
+        optimizer.step()
+        with torch.no_grad():
+            followed = picks(model(X))
+    assert (followed, tensorlib.open(tmp_path).notes) == (picks(model(X).detach()), [])
+
+
 MASKED_COUNTS = {
     "guesses": lambda logits, tags, mask: (logits.argmax(-1)[mask] == tags[mask]).sum(),
     "logits": lambda logits, tags, mask: (logits[mask].argmax(-1) == tags[mask]).sum(),

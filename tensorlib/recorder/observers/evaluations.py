@@ -215,7 +215,7 @@ class Evaluations(Observer):
             batch.keep_targets(labels)
         else:
             batch.keep_outputs(outputs)
-            event.search.start(outputs, follows_rows=self.context.task.labels_of_some_rows is not None)
+            event.search.start(outputs, 0 if self.context.task.labels_of_some_rows is None else batch.given.count)
 
     def on_compared(self, event: events.Compared) -> None:
         current, match = self._round, event.match

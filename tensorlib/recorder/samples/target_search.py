@@ -99,14 +99,15 @@ class TargetSearch:
         self._class_masks = WeakIdKeyDictionary()  # The labels behind each result of `labels == 3`.
         self._rows = WeakIdKeyDictionary()  # Which of the output's rows a derived tensor comes from.
         self._masks = WeakIdKeyDictionary()  # The mask by which its values were picked.
-        self._follows_rows = False
-        self._item: tuple[torch.Tensor, str | None] | None = None  # The last one taken out, and its output's name.
+        self._row_count = 0
+        self._item: tuple[float, str | None] | None = None  # The last number taken out, and its output's name.
         self.listed_integers = 0  # How many predicted ids the script has taken out as lists, as one does for a text.
 
-    def start(self, outputs: Mapping[str, torch.Tensor], follows_rows: bool = False) -> None:
+    def start(self, outputs: Mapping[str, torch.Tensor], row_count: int = 0) -> None:
+        """With the outputs' `row_count`, it also follows which of their rows the script picks."""
         self._derived.update({tensor: name for name, tensor in outputs.items()})
         self.stop()
-        self._calls, self._follows_rows, self._item = 0, follows_rows, None
+        self._calls, self._row_count, self._item = 0, row_count, None
         functions.listen(self._function_called)
 
     def stop(self) -> None:
@@ -124,6 +125,12 @@ class TargetSearch:
         if self._calls > _MOST_CALLS:
             self.stop()
             return
+        try:
+            self._follow(call)
+        except Exception:  # This runs inside the script's own call, and the evaluation is then left without targets.
+            self.stop()
+
+    def _follow(self, call: FunctionCall) -> None:
         operands = all_tensors(call.args[:1] if call.name in _LAYOUT_FROM_OTHERS else [call.args, call.kwargs])
         names = [self._derived.get(operand) for operand in operands]
         is_with_a_number = call.name in ("eq", "__eq__") and len(operands) == 1
@@ -139,7 +146,7 @@ class TargetSearch:
             self._report(Match("equality", name, prediction, target, -100, False))
         if call.name == "tolist" and operands[0].dtype is torch.int64:
             self.listed_integers += operands[0].numel()
-        rows = self._rows_after(call, operands) if self._follows_rows else None
+        rows = self._rows_after(call, operands) if self._row_count else None
         mask = next((self._masks[operand] for operand in operands if operand in self._masks), None)
         if call.name in _PICKS and len(operands) == 2 and names[0] and operands[1].dtype is torch.bool:
             mask = operands[1] if operands[0].shape[: operands[1].ndim] == operands[1].shape and mask is None else None
@@ -160,22 +167,21 @@ class TargetSearch:
         if call.name != "__getitem__" or (whole := call.args[0]) not in self._derived or not call.result.ndim:
             return rows
         index = call.args[1][0] if isinstance(call.args[1], tuple) and call.args[1] else call.args[1]
-        if getattr(index, "ndim", 1) != 1 or index is None or index is ... or isinstance(index, int):
+        if getattr(index, "ndim", 0) != 1 and not isinstance(index, slice | range | list):
             return rows
-        picked = (torch.arange(len(whole), device=whole.device) if rows is None else rows)[index]
-        return picked if len(picked) < len(whole) else rows
+        known = torch.arange(self._row_count, device=whole.device) if rows is None else rows
+        return picked if len(known) == len(whole) and len(picked := known[index]) < len(whole) else rows
 
     def _follow_number(self, call: FunctionCall, tensor: torch.Tensor, name: str | None) -> None:
         """A script that takes one sample at a time compares Python's numbers, as in `guess.item() == label`."""
         is_taken_out = call.name in ("item", "__int__")
         if self._item and (self._item[1] is None) != (name is None):
-            earlier, earlier_name = self._item
-            if is_taken_out:
-                is_compared = source_lines.caller_compares_the_result()
-            else:
-                is_compared = call.name in ("eq", "__eq__") and call.argument(1, "other") == earlier.item()
-            prediction, target = (tensor, earlier) if name else (earlier, tensor)
-            if is_compared and not prediction.is_floating_point():
-                self._report(Match("equality", name or earlier_name or "", prediction, target, -100, False))
+            number, earlier_name = self._item
+            is_equated = call.name in ("eq", "__eq__") and call.args[1:] == (number,)
+            if is_equated or (is_taken_out and source_lines.caller_compares_the_result()):
+                earlier = torch.tensor(number, device=tensor.device)
+                prediction, target = (tensor, earlier) if name else (earlier, tensor)
+                if not prediction.is_floating_point():
+                    self._report(Match("equality", name or earlier_name or "", prediction, target, -100, False))
         if is_taken_out:
-            self._item = tensor.detach().clone(), name
+            self._item = call.result, name
