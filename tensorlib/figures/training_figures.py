@@ -9,6 +9,7 @@ from tensorlib.analysis.tabulation import Row
 from tensorlib.core.data import numpy_dtype
 from tensorlib.core.selection import Selection
 from tensorlib.core.text import listing, shape_text
+from tensorlib.figures.colours import ALERT, GREY
 from tensorlib.figures.figure_types import Column, Figure, Line, Lines, Table, Title
 from tensorlib.health.finding import Finding
 from tensorlib.health.training import Training
@@ -106,11 +107,12 @@ def eps(selection: Selection, finding: Finding) -> Figure | None:
 
 def culprit(selection: Selection, finding: Finding) -> Figure | None:
     found = dict(Training(selection.run, finding.worker).noted(lambda facts: facts.culprit)).get(finding.step or 0)
+    if found is None:
+        return None
     cells: list[Row] = [
         {"operation": found.operation, "line": found.source, "operand": shape_text(operand.shape)}
         | {"type": operand.dtype, "least": operand.min, "greatest": operand.max}
-        for operand in (found.operands if found else ())
-        if found
+        for operand in found.operands
     ]
     numbers = Column("least", "number"), Column("greatest", "number")
     return _table(Title.over("operation", "what it was given", [finding.step]), cells, *numbers)
@@ -173,8 +175,8 @@ def among_the_others(selection: Selection, finding: Finding) -> Figure | None:
     others = [other for other in parts if other != finding.run and name in parts[other].logged_names()][:_MOST_RUNS]
     if finding.run not in parts or not others:
         return None
-    lines = [Line(other, *parts[other].curve(name, finding.mode), colour="#8a8f98") for other in others]
-    lines.append(Line(finding.run, *parts[finding.run].curve(name, finding.mode), colour="#d55e00"))
+    lines = [Line(other, *parts[other].curve(name, finding.mode), colour=GREY) for other in others]
+    lines.append(Line(finding.run, *parts[finding.run].curve(name, finding.mode), colour=ALERT))
     marks = {} if finding.step is None else {finding.step: "from here"}
     return Lines(
         title=Title(name, "beside the other runs"),

@@ -64,12 +64,13 @@ def _feeds_another_model(output: SampleField, fields: Fields) -> bool:
 
 
 def triplet_around(prediction: SampleField, fields: Fields, target_name: str | None = None) -> Triplet:
+    training = _TRAINING.findall(prediction.name)
     others = [
         field
         for field in fields.values()
         if field.name != prediction.name
         and not field.is_covered
-        and _TRAINING.findall(field.name) == _TRAINING.findall(prediction.name)
+        and _TRAINING.findall(field.name) == training
         and are_of_one_batch(field.first, prediction.first)
         and field.first.step in (prediction.first.step, None)
     ]

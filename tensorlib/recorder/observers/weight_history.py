@@ -71,8 +71,8 @@ class WeightHistory(Observer):
             self._evaluated.clear()
         self._evaluated[key] = rounds + 1, step
         if has_loads or is_worth_following(rounds, (step or 0) - (last or 0)):
-            source = event.source
-            self._note(self.context.ledger.used("evaluated", event.root, source, step), step, event.is_trained_model)
+            used = self.context.ledger.used("evaluated", event.root, event.source, step)
+            self._note(used, step, event.is_trained_model)
 
     def on_weights_saved(self, event: events.WeightsSaved) -> None:
         noted = self.context.ledger.saved(self._roots(), event.tensors, event.source, event.step)
