@@ -15,16 +15,17 @@ RULE = """
 from tensorlib.core.roles_and_axes import Role
 from tensorlib.core.selection import Threshold
 from tensorlib.health import proofs
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import RuleKind, rule, tensor_finding
 
 LARGE = Threshold("large_weight", 100)
 
 @rule("large", RuleKind.CAUSE, "a weight is large", advice="Shrink it.", proof=proofs.by("histogram"),
-      thresholds=(LARGE,))
+      signal="largest", thresholds=(LARGE,))
 def large(evidence):
     for series in evidence.series(Role.WEIGHT):
-        if evidence[series[-1]].max > evidence.limits[LARGE]:
-            yield tensor_finding("error", series[-1], "It is large.")
+        finding = tensor_finding("error", series[-1], "It is large.")
+        yield Measurement(evidence[series[-1]].max, finding, evidence.limits[LARGE])
 """
 FORMAT = """
 import numpy as np
@@ -61,6 +62,7 @@ def test_a_rule_takes_one_file_and_a_format_two(tmp_path):
 
     (finding,) = json.loads(command("check", "run", "--json").stdout)["findings"]
     assert (finding["rule"], finding["name"], finding["step"]) == ("large", "weight", 3)
+    assert finding["evidence"] == {"largest": 199}
     assert command("check", "run", "--set", "large_weight=200").returncode == 0
     assert command("export", "run", "--format", "html", "--out", ".").returncode == 0
     assert "It is large.<br><b>What to do:</b> Shrink it.</p><figure><img" in (tmp_path / "report.html").read_text(

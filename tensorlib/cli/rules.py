@@ -11,7 +11,7 @@ def rules(options: Namespace) -> int:
     for rule in (RULES[name] for name in checked_rule_ids(options.rules)):
         say(f"{rule.id}: {rule.title}")
         thresholds = [f"--set {threshold.name}={threshold.default:g}" for threshold in rule.thresholds]
-        for paragraph in filter(None, [*rule.description, rule.advice, *thresholds]):
+        for paragraph in filter(None, [*rule.description, f"Its signal is {rule.signal}.", rule.advice, *thresholds]):
             for line in textwrap.wrap(paragraph, 96):
                 say(f"    {line}")
     if not options.rules:

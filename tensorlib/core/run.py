@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
+import re
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from tensorlib.core.tensor import Frame, Tensor, TensorInfo, matching, matching_
 from tensorlib.core.text import Pattern, listing, natural_key
 
 Item = TypeVar("Item")
+LATER_TRAINING = re.compile(r"training_[0-9]+")  # A script's later trainings have folders of their own.
 
 MODES = ("train", "eval", "predict", "global")
 LOOK_BACK_TENSORS = 20_000

@@ -131,3 +131,7 @@ def statistics_line(summary: Summary) -> str:
 def non_finite_line(summary: Summary) -> str:
     counts = (summary.nan, "NaN"), (summary.posinf, "+inf"), (summary.neginf, "−inf")
     return ", ".join(f"{count:,} {what}" if summary.counted else what for count, what in counts if count)
+
+
+def at_line(source: str | None) -> str:
+    return f" at {source}" if source else ""

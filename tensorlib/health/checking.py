@@ -1,6 +1,5 @@
 """Runs the rules."""
 
-import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,6 +19,7 @@ from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.experiments import Attempt, attempts_in
 from tensorlib.health.finding import SEVERITIES, Finding
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.proofs import Exhibit, Proof, Shown
 from tensorlib.health.ranking import Location, folded, ranked
 from tensorlib.health.rule import NotJudged, Rule, RuleKind
@@ -184,9 +184,8 @@ def _run_rules(evidence: Evidence, rules: Collection[Rule], muted: Sequence[str]
             failed.append(rule.id)
         else:
             checked.append(rule.id)
-            findings += [
-                _with_rule_defaults(result, rule, evidence) for result in results if isinstance(result, Finding)
-            ]
+            measured = (result for result in results if isinstance(result, Measurement) and not result.is_ordinary)
+            findings += [_in_its_training(rule.finding_of(measurement), evidence) for measurement in measured]
             passed_over += [result.what for result in results if isinstance(result, NotJudged)]
     dequantised = dequantising_remark(run.tensors())
     in_order = ranked(findings, partial(_location_of, run))
@@ -220,22 +219,11 @@ def _remarks(evidence: Evidence) -> list[str]:
     return [f"Tensors were saved only at step {saved[0]:,} of {logged:,}. To have later ones checked, save more often."]
 
 
-def _with_rule_defaults(finding: Finding, rule: Rule, evidence: Evidence) -> Finding:
-    numbers = {name: value for name, value in finding.evidence.items() if value is not None and math.isfinite(value)}
-    finding = replace(
-        finding,
-        rule=rule.id,
-        kind=rule.kind.value,
-        stage=finding.stage or rule.area.value,
-        advice=finding.advice or rule.advice,
-    )
-    finding = replace(
-        finding, evidence={name: value if isinstance(value, int) else float(value) for name, value in numbers.items()}
-    )
+def _in_its_training(finding: Finding, evidence: Evidence) -> Finding:
     if finding.mode is None and finding.step is not None and evidence.training.worker:
         finding = replace(finding, mode="train", worker=evidence.training.worker)
     finding = replace(finding, code=evidence.training.code_at(finding.source))
-    if rule.kind is RuleKind.MECHANISM and finding.severity == "warning":
+    if finding.kind == RuleKind.MECHANISM and finding.severity == "warning":
         finding = replace(finding, severity=evidence.learning.mechanism_severity)
     return finding
 

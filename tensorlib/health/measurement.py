@@ -1,9 +1,9 @@
-"""Judges a rule's one signal, where several kinds of evidence can give it."""
+"""A value of a rule's one signal, and the choice among several."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorlib.health.finding import Finding
 
@@ -12,18 +12,31 @@ MORE_THAN_HALF = math.nextafter(0.5, 1)
 
 class Measurement(NamedTuple):
     value: float
-    finding: Finding  # What to say if the value is too large.
-    least: float = 0  # Healthy trainings come up to this by the same evidence, so a lower value means nothing.
+    finding: Finding  # What to say of that value.
+    least: float = -math.inf  # Healthy trainings come up to this by the same evidence, so a lower value means nothing.
+
+    @property
+    def is_ordinary(self) -> bool:
+        return self.value < self.least
+
+    def with_finding(self, **changes: Any) -> "Measurement":
+        return self._replace(finding=replace(self.finding, **changes))
 
 
-def judged(measurements: Iterable[Measurement | None], signal: str, limit: float = 0) -> list[Finding]:
-    """Return the first warning, or else the first note, with its signal. A warning under the limit is a note."""
+def first_fault(measurements: Iterable[Measurement | None], warns_from: float = 0) -> list[Measurement]:
+    """Of a signal that is 0 where all is well, keep the first warning, or else the first note."""
     notes = []
-    for value, finding, least in filter(None, measurements):
-        if value > 0 and value >= least:
-            severity = "note" if value < limit and finding.severity == "warning" else finding.severity
-            found = replace(finding, severity=severity, evidence={signal: value} | finding.evidence)
-            if severity != "note":
-                return [found]
-            notes.append(found)
+    for measurement in filter(None, measurements):
+        if measurement.value > 0 and not measurement.is_ordinary:
+            if measurement.value < warns_from and measurement.finding.severity == "warning":
+                measurement = measurement.with_finding(severity="note")
+            if measurement.finding.severity != "note":
+                return [measurement]
+            notes.append(measurement)
     return notes[:1]
+
+
+def share_of(flags: Iterable[object]) -> float:
+    """Return the share of the flags that are true, or 0 if there are none."""
+    truths = list(map(bool, flags))
+    return sum(truths) / max(len(truths), 1)

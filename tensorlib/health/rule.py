@@ -1,5 +1,6 @@
 """The declaration of a rule, and helpers that build its findings."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from tensorlib.core.text import listing, number, plural
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
 from tensorlib.health.loss_curve import LossCurve
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.proofs import Prove
 
 
@@ -67,7 +69,7 @@ class NotJudged:
     what: str
 
 
-Find = Callable[[Evidence], Iterator[Finding | NotJudged]]
+Find = Callable[[Evidence], Iterator[Measurement | NotJudged]]
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Rule:
     id: str
     kind: RuleKind
     title: str  # The fault in a few words, as a clause.
+    signal: str  # The name of the one number that it measures, which leads the evidence of its findings.
     stage: Stage
     find: Find
     advice: str  # What to try, where a finding has nothing more particular to say.
@@ -87,12 +90,29 @@ class Rule:
         """Return the paragraphs of its function's docstring: what it measures, and when it fires."""
         return [" ".join(paragraph.split()) for paragraph in (self.find.__doc__ or "").split("\n\n")]
 
+    def finding_of(self, measurement: Measurement) -> Finding:
+        finding = measurement.finding
+        numbers = {self.signal: measurement.value} | finding.evidence
+        return replace(
+            finding,
+            rule=self.id,
+            kind=self.kind.value,
+            stage=finding.stage or self.area.value,
+            advice=finding.advice or self.advice,
+            evidence={
+                name: value if isinstance(value, int) else float(value)
+                for name, value in numbers.items()
+                if value is not None and math.isfinite(value)
+            },
+        )
+
 
 def rule(
     id: str,
     kind: RuleKind,
     title: str,
     *,
+    signal: str,
     advice: str = "",
     proof: Prove,
     thresholds: tuple[Threshold, ...] = (),
@@ -102,7 +122,7 @@ def rule(
 
     def declared(find: Find) -> Rule:
         stage = Stage[find.__module__.split(".")[-2].upper()]
-        return Rule(id, kind, title, stage, find, advice, proof, thresholds, area or _AREAS[stage])
+        return Rule(id, kind, title, signal, stage, find, advice, proof, thresholds, area or _AREAS[stage])
 
     return declared
 
@@ -122,13 +142,13 @@ def warning(
     return Finding("", severity, name, step, [], message, advice=advice, **details)
 
 
-def merged(findings: Sequence[Finding], noun: str) -> Iterator[Finding]:
-    """Merge findings into one, which keeps the message of the earliest."""
-    if findings:
-        first, *rest = sorted(findings, key=lambda finding: finding.step or 0)
-        others = [finding.name for finding in rest]
+def merged(measurements: Sequence[Measurement], noun: str) -> Iterator[Measurement]:
+    """Merge measurements of several tensors into one, which keeps the value and the message of the earliest."""
+    if measurements:
+        first, *rest = sorted(measurements, key=lambda measurement: measurement.finding.step or 0)
+        others = [measurement.finding.name for measurement in rest]
         likewise = f" Likewise {plural(len(others), f'more {noun}')}: {listing(others, 3)}." if others else ""
-        yield replace(first, message=first.message + likewise, others=others)
+        yield first.with_finding(message=first.finding.message + likewise, others=others)
 
 
 def parameters_text(names: Sequence[str]) -> str:
@@ -147,10 +167,6 @@ def high_start_text(loss: LossCurve | None) -> str:
 
 def rate_text(rate: float | None) -> str:
     return "The learning rate" if rate is None else f"The learning rate of {number(rate, 3)}"
-
-
-def at_line(source: str | None) -> str:
-    return f" at {source}" if source else ""
 
 
 def since(tensor: Tensor) -> str:

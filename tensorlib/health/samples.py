@@ -16,6 +16,7 @@ from tensorlib.core.data import Array
 from tensorlib.core.facts import Evaluation
 from tensorlib.core.roles_and_axes import Role
 from tensorlib.core.samples import AS_LOADED, TRAINING, Split
+from tensorlib.core.text import at_line
 from tensorlib.health.finding import Finding
 from tensorlib.health.tensor_statistics import RECORDING, MissingData
 
@@ -40,6 +41,11 @@ class Evaluated:
     @property
     def last(self) -> Evaluation:
         return self.rounds[-1][1]
+
+    @property
+    def where(self) -> str:
+        """Return the split's name, with the line of the pass."""
+        return self.split.name + at_line(self.last.source)
 
 
 @dataclass(frozen=True, eq=False)

@@ -119,7 +119,8 @@ class Checks:
         if "odd-run" not in self._muted:
             try:
                 outlines = {location: self._checked[location].outline for location in present}
-                odd = {finding.run or "": finding for finding in odd_runs.departing(outlines, self._limits)}
+                findings = map(odd_runs.odd_run.finding_of, odd_runs.departing(outlines, self._limits))
+                odd = {finding.run or "": finding for finding in findings}
                 self.why_not_compared = ""
             except MissingData as missing:
                 self.why_not_compared = f"that needs {missing}"

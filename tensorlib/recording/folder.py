@@ -17,6 +17,7 @@ from typing import Any, cast
 import safetensors
 
 from tensorlib.core.errors import TensorlibError, require
+from tensorlib.core.run import LATER_TRAINING
 from tensorlib.recording.items import FAULT_KEY
 from tensorlib.recording.journal import encoded, lines_in
 from tensorlib.sources.formats import recording
@@ -56,7 +57,7 @@ class Folder:
         self.settings = self._earlier_settings()
         self.log = path / recording.log_file(worker)
         inner = (manifest.parent for manifest in path.glob(f"*/{recording.MANIFEST}"))
-        self.earlier_trainings = [folder for folder in inner if recording.LATER_TRAINING.fullmatch(folder.name)]
+        self.earlier_trainings = [folder for folder in inner if LATER_TRAINING.fullmatch(folder.name)]
         self._lock = self._locked()
         for leftover in [*path.glob(f".*.{worker}.tmp"), *path.glob(f"*/.*.{worker}.tmp")]:
             _remove(leftover)

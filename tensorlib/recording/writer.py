@@ -12,6 +12,7 @@ import msgspec
 
 from tensorlib.core.facts import NO_FACTS, Facts
 from tensorlib.core.graph import Graph
+from tensorlib.core.run import LATER_TRAINING
 from tensorlib.core.samples import Split
 from tensorlib.core.text import size_text
 from tensorlib.recording.folder import Folder, Save
@@ -39,7 +40,7 @@ class Writer:
         self._rank, self._ranks, self.announces_first_save = (
             rank,
             ranks,
-            announce and rank == 0 and not recording.LATER_TRAINING.fullmatch(path.name),
+            announce and rank == 0 and not LATER_TRAINING.fullmatch(path.name),
         )
         self._journal = Journal(self.folder.log)
         self.notes = Notes(path, self._journal.add)

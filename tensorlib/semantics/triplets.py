@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from tensorlib.core.data import is_integer
 from tensorlib.core.roles_and_axes import Role, Subrole
+from tensorlib.core.run import LATER_TRAINING
 from tensorlib.semantics import gathering
 from tensorlib.semantics.fields import Fields, SampleField, are_of_one_batch, field_named
 from tensorlib.semantics.sample_roles import PREDICTED, ROLE_WORDS, SCORES, split_of, subjects_of
 
 _MIN_VOCABULARY = 50
-_TRAINING = re.compile(r"^training_[0-9]+/")  # A script's later trainings have folders of their own.
+_TRAINING = re.compile(f"^{LATER_TRAINING.pattern}/")
 _INNER_STATE = re.compile(r"hidden_states?|past_key_values|attentions|pooler_output|router_logits|_embeds")
 
 

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from tensorlib.core.entry import Entry, Omission, Skipped, entry_in
 from tensorlib.core.errors import NO_STEP, AbsentError, NeedsLayoutError, NoTensorsError, SourceError, TensorlibError
 from tensorlib.core.roles_and_axes import Role
-from tensorlib.core.run import Contents, Run
+from tensorlib.core.run import LATER_TRAINING, Contents, Run
 from tensorlib.core.tensor import Frame
 from tensorlib.core.text import displayable, natural_key
 from tensorlib.semantics import optimizer_state, roles
@@ -174,7 +174,7 @@ def _tree(location: str, permit: Permit | None) -> Tree:
 
 
 def _first_training(tree: Tree) -> Tree:
-    tree.left_out = re.compile(f"{recording.LATER_TRAINING.pattern}/")
+    tree.left_out = re.compile(f"{LATER_TRAINING.pattern}/")
     return tree
 
 

@@ -32,8 +32,9 @@ pytestmark = pytest.mark.slow
 CASES = []
 
 
-def case(rule, words):
-    return lambda script: CASES.append(pytest.param(script, rule, words, id=script.__name__))
+def case(rule, words, signal=None):
+    """`signal` is the value of the rule's signal, where that follows from the script's own numbers."""
+    return lambda script: CASES.append(pytest.param(script, rule, words, signal, id=script.__name__))
 
 
 def table(count):
@@ -73,12 +74,12 @@ class Changing(Dataset):
         return self.change(self.x[index]), self.y[index]
 
 
-@case("data-drift", "at its last")
+@case("data-drift", "at its last", 1 / 0.7**2)
 def scaled_in_place(bug):
     train(mlp(), Changing(*table(256), lambda x: x.mul_(0.7) if bug else x * 0.7))
 
 
-@case("repeated-data", "the same as one just before")
+@case("repeated-data", "the same as one just before", 1 / 2)
 def workers_with_one_generator(bug):
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters(), 0.03)
@@ -113,7 +114,7 @@ def a_copy_evaluated_without_eval_or_no_grad(bug):
     assert sum((served.train(bug)(x).argmax(1) == y).sum() for x, y in DataLoader(TensorDataset(*table(64)), 4))
 
 
-@case("evaluation-mismatch", "standard deviation")
+@case("evaluation-mismatch", "standard deviation", 1)
 def an_autoencoder_meets_anomalies_or_raw_values(bug):
     x = torch.randn(320, 4)
     model = train(nn.Linear(4, 4), TensorDataset(x[:256], x[:256]), loss_of=functional.mse_loss)
@@ -122,13 +123,13 @@ def an_autoencoder_meets_anomalies_or_raw_values(bug):
         functional.mse_loss(model(others) + 1, others)
 
 
-@case("label-mapping", "renamed")
+@case("label-mapping", "renamed", 1)
 def classes_numbered_anew(bug):
     model, (x, y) = trained(), table(96)
     evaluate(model, TensorDataset(x, (y + bug) % 3))
 
 
-@case("label-mapping", "standard deviation")
+@case("label-mapping", "standard deviation", (49 / 50) ** 2)
 def predictions_left_standardised(bug):
     x = torch.randn(320, 4)
     y = x.sum(1, keepdim=True) * 25
@@ -137,7 +138,7 @@ def predictions_left_standardised(bug):
         functional.mse_loss(model(x[256:]) * (1 if bug else 50), y[256:])
 
 
-@case("split-leak", "40 of the 96")
+@case("split-leak", "40 of the 96", 40 / 96)
 def held_out_overlaps(bug):
     x, y = table(352)
     start = 216 if bug else 256
@@ -152,7 +153,7 @@ def windows_are_split_at_random(bug):
     evaluate(train(nn.Linear(31, 2), TensorDataset(x[:280], y[:280])), TensorDataset(x[280:], y[280:]))
 
 
-@case("resume", "192 of the 192 samples")
+@case("resume", "192 of the 192 samples", 1)
 def the_first_epoch_starts_again(bug):
     model, (x, y), state = mlp(), table(768), None
     for start, stop in (0, 12), (0 if bug else 12, 48):
@@ -167,7 +168,7 @@ def the_first_epoch_starts_again(bug):
         state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
 
 
-@case("split-leak", "128 of the 192")
+@case("split-leak", "128 of the 192", 2 / 3)
 def one_model_for_all_folds(bug):
     x, model = (torch.rand(192, 32) < 0.3).float(), nn.Linear(32, 2)
     for fold in range(3):
@@ -177,7 +178,7 @@ def one_model_for_all_folds(bug):
         evaluate(model, TensorDataset(x[is_held_out], y[is_held_out]))
 
 
-@case("evaluation-mismatch", "random augmentation")
+@case("evaluation-mismatch", "random augmentation", 1)
 def validation_is_augmented(bug):
     model, data = mlp(), TensorDataset(*table(256))
     held_out = Changing(*table(64), lambda x: x + 0.3 * bug * torch.randn(4))
@@ -195,7 +196,7 @@ def metric_takes_the_worst_class(bug):
     evaluate(trained(), TensorDataset(*table(96)), lambda logits: logits.argmin(1) if bug else logits.argmax(1))
 
 
-@case("loss-input", "can't go below 0")
+@case("loss-input", "can't go below 0", 1)
 def targets_beyond_the_sigmoid(bug):
     x = torch.randn(256, 4)
     model = nn.Sequential(nn.Linear(4, 2), nn.Sigmoid() if bug else nn.Tanh())
@@ -219,7 +220,7 @@ def split_without_shuffling(bug):
     )
 
 
-@case("class-imbalance", "for that class too")
+@case("class-imbalance", "for that class too", 1)
 def rare_class_is_never_chosen(bug):
     x = torch.randn(1280, 4)
     y = ((x[:, 0] > 0.5) & (torch.rand(1280) < 0.25)).long()
@@ -242,7 +243,7 @@ def layers_in_a_plain_list(bug):
     train(Listed(), TensorDataset(*table(256)))
 
 
-@case("no-update", "requires a gradient")
+@case("no-update", "requires a gradient", 1)
 def everything_is_frozen(bug):
     model = mlp().requires_grad_(not bug)
     model[0].register_forward_hook(lambda module, inputs, output: output.requires_grad_())
@@ -256,7 +257,7 @@ def prices_in_full(bug):
     train(nn.Linear(4, 1), TensorDataset(x, 3e4 * y + 1e5 if bug else y), 5, loss_of=functional.mse_loss)
 
 
-@case("gradients-discarded", "cleared")
+@case("gradients-discarded", "cleared", 3)
 def cleared_between_micro_batches(bug):
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters(), 0.03)
@@ -268,7 +269,7 @@ def cleared_between_micro_batches(bug):
             optimizer.step()
 
 
-@case("schedule", "never ends")
+@case("schedule", "never ends", 1 - 16 / (0.3 * 256))
 def one_cycle_counted_in_samples(bug):
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters())
@@ -387,7 +388,7 @@ def targets_scaled_in_place(bug):
     train(nn.Linear(4, 2), Points(x, 4 * x[:, :2] + x[:, 2:]), 4, loss_of=functional.mse_loss)
 
 
-@case("same-batch", "only 2 samples")
+@case("same-batch", "only 2 samples", 2)
 def the_length_counts_the_columns(bug):
     class Columns(TensorDataset):
         def __len__(self):
@@ -433,7 +434,7 @@ def the_worst_regressor_is_kept(bug):
         model(torch.randn(64, 4))
 
 
-@case("resume", "except for 2.weight, 2.bias")
+@case("resume", "except for 2.weight, 2.bias", 2 / 4)
 def the_head_is_dropped_at_a_resume(bug):
     data, first, model = TensorDataset(*table(256)), mlp(), mlp(1)
     torch.save(state := train(first, data).state_dict(), io.BytesIO())
@@ -469,7 +470,7 @@ def raw_numbers_beside_categories(bug):
         assert (model(ids[448:], x[448:]).argmax(1) == y[448:]).any()
 
 
-@case("wrong-metric", "prints an accuracy of")
+@case("wrong-metric", "prints an accuracy of", 1 - 96 / 256)
 def accuracy_divided_by_the_wrong_count(bug):
     model, (x, y) = trained(), table(96)
     with torch.no_grad():
@@ -503,7 +504,7 @@ def step_after_the_loop(bug):
         optimizer.step()
 
 
-@case("optimizer-reset", "24 different Adam")
+@case("optimizer-reset", "24 different Adam", 24)
 def an_optimizer_for_each_batch(bug):
     model = mlp()
     optimizer = None if bug else torch.optim.Adam(model.parameters(), 0.03)
@@ -511,7 +512,7 @@ def an_optimizer_for_each_batch(bug):
         train(model, TensorDataset(*table(16)), 1, optimizer)
 
 
-@case("schedule", "made anew")
+@case("schedule", "made anew", 1 - 6 / 30)
 def a_scheduler_for_each_epoch(bug):
     model, data, scheduler = mlp(), TensorDataset(*table(96)), None
     optimizer = torch.optim.Adam(model.parameters(), 0.03)
@@ -605,7 +606,7 @@ def the_average_hardly_moves(bug):
     evaluate(average, TensorDataset(*table(96)))
 
 
-@case("input-scale", "hardly sees the others")
+@case("input-scale", "hardly sees the others", 3e3)
 def one_feature_drowns_the_rest(bug):
     x, y = table(256)
     train(mlp(), TensorDataset(x * torch.tensor([1e-3, 1e-3, 1e-3, 3]) if bug else x, y))
@@ -752,7 +753,7 @@ def the_first_state_is_taken(bug):
     read_texts(Reader((lambda states, mask: states[:, 0]) if bug else masked_mean))
 
 
-@case("position-encoding", "16 samples, so all 10 positions")
+@case("position-encoding", "16 samples, so all 10 positions", 10)
 def positions_counted_along_the_batch(bug):
     read_texts(Reader(masked_mean, lambda table, states: table[: len(states)] if bug else table[:10].transpose(0, 1)))
 
@@ -840,14 +841,14 @@ def tag(model, is_early=False):
         optimizer.step()
 
 
-@case("label-shift", "out of step with the tokens")
+@case("label-shift", "out of step with the tokens", 1)
 def tags_without_the_start_token(bug):
     from transformers import BertForTokenClassification
 
     tag(tiny_bert(BertForTokenClassification), is_early=bug)
 
 
-@case("truncation", "cut at 12 tokens")
+@case("truncation", "cut at 12 tokens", 20 / 29)
 def the_telling_word_is_cut_off(bug):
     from transformers import BertForSequenceClassification
 
@@ -864,7 +865,7 @@ def the_telling_word_is_cut_off(bug):
         optimizer.step()
 
 
-@case("label-leak", "aren't masked")
+@case("label-leak", "aren't masked", 0.8)
 def every_token_of_a_masked_text_is_scored(bug):
     from transformers import BertForMaskedLM
 
@@ -888,12 +889,12 @@ def built_from_the_configuration(bug):
         tag(make.from_config(AutoConfig.from_pretrained(base)) if bug else make.from_pretrained(base).train())
 
 
-@case("label-shift", "after next")
+@case("label-shift", "after next", 1)
 def labels_shifted_twice(bug):
     language_model(lambda ids: functional.pad(ids[:, 1:], (0, 1), value=-100) if bug else ids)
 
 
-@case("untrained-tokens", "blank and frozen")
+@case("untrained-tokens", "blank and frozen", 1)
 def reserved_rows_are_frozen(bug):
     def blank(model):
         model.model.embed_tokens.weight.requires_grad_(not bug).data[4] = 0
@@ -904,18 +905,21 @@ def reserved_rows_are_frozen(bug):
 def assert_leads_and_is_proven(run, rules):
     first = tensorlib.check(run)[0]
     assert (first.rule in rules, first.severity != "note") == (True, True), first
+    assert next(iter(first.evidence)) == RULES[first.rule].signal
     assert is_drawn_on(pictures.png_of(finding_figures.proof_figure(Selection(run), first)))
     return first
 
 
-@pytest.mark.parametrize(("script", "rule", "words"), CASES)
-def test_the_bug_is_named_and_its_twin_is_quiet(script, rule, words, tmp_path):
+@pytest.mark.parametrize(("script", "rule", "words", "signal"), CASES)
+def test_the_bug_is_named_and_its_twin_is_quiet(script, rule, words, signal, tmp_path):
     for bug in True, False:
         torch.manual_seed(0)
         with recording(tmp_path / str(bug)):
             script(bug)
 
-    assert words in assert_leads_and_is_proven(tensorlib.open(tmp_path / "True"), [rule]).message
+    finding = assert_leads_and_is_proven(tensorlib.open(tmp_path / "True"), [rule])
+    assert words in finding.message
+    assert signal is None or finding.evidence[RULES[rule].signal] == pytest.approx(signal, rel=0.1)
     assert alarms(tensorlib.check(tensorlib.open(tmp_path / "False"))) == []
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import tensorlib
 from tensorlib.analysis import batches
-from tensorlib.health.measurement import Measurement, judged
+from tensorlib.health.measurement import Measurement, first_fault
 from tensorlib.health.rule import warning
 from tests.support.training import recording
 
@@ -99,6 +99,38 @@ def test_one_limit_judges_every_measurement_of_a_signal(measured, judgement):
         Measurement(value, warning("loss", step, "", "", severity), least)
         for step, (value, severity, least) in enumerate(measured)
     ]
-    findings = judged([None, *measurements], "share", 0.05)
-    assert [(finding.step, finding.severity) for finding in findings] == judgement
-    assert [finding.evidence for finding in findings] == [{"share": measured[step][0]} for step, _ in judgement]
+    faults = first_fault([None, *measurements], 0.05)
+    assert [(fault.finding.step, fault.finding.severity) for fault in faults] == judgement
+    assert [fault.value for fault in faults] == [measured[step][0] for step, _ in judgement]
+
+
+@pytest.mark.parametrize(
+    ("warm_up", "limit", "expected"), [(100, 0.3, [0.6]), (100, 0.7, []), (50, 0.3, []), (50, 0.1, [0.2])]
+)
+def test_one_threshold_says_how_much_of_a_plan_may_go_unreached(warm_up, limit, expected, tmp_path):
+    model = nn.Linear(8, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, 2 * warm_up, pct_start=0.5)
+    with recording(tmp_path):
+        for inputs, labels in (batch() for _ in range(40)):
+            optimizer.zero_grad()
+            functional.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+            scheduler.step()
+    findings = tensorlib.check(tmp_path, thresholds={"off_plan_share": limit})
+    shares = [finding.evidence["off_plan_share"] for finding in findings if finding.rule == "schedule"]
+    assert shares == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize(("every", "severity"), [(1, "warning"), (5, "note")])
+def test_batches_without_a_label_are_a_note_unless_they_are_most(every, severity, tmp_path):
+    torch.manual_seed(0)
+    model = nn.Linear(8, 4)
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    with recording(tmp_path):
+        for step, (inputs, labels) in enumerate(batch() for _ in range(40)):
+            optimizer.zero_grad()
+            labels = labels if step % every else torch.full_like(labels, -100)
+            functional.cross_entropy(model(inputs), labels, reduction="sum").backward()
+            optimizer.step()
+    assert [finding.severity for finding in tensorlib.check(tmp_path) if finding.rule == "bad-labels"] == [severity]

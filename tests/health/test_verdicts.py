@@ -73,7 +73,7 @@ def test_empty_weights_are_one_warning():
 def test_infinities_are_not_counted_as_nan():
     (finding,) = tensorlib.check(tensorlib.open({"a": np.array([np.nan, np.inf, np.inf, 1])}))
     assert "(1 of 4 values, and 2 more infinite)" in finding.message
-    assert finding.evidence == {"nan": 1, "infinite": 2, "values": 4}
+    assert finding.evidence == {"non_finite": 3, "nan": 1, "infinite": 2, "values": 4}
 
 
 @pytest.mark.parametrize(

@@ -193,7 +193,7 @@ def test_a_fact_under_another_key_is_no_all_clear(tmp_path, cli):
 
 
 def test_a_rule_that_fails_is_no_all_clear(cli, monkeypatch):
-    monkeypatch.setattr("tensorlib.health.rules.update.missing_updates._unmoved_with_gradients", lambda *args: 1 / 0)
+    monkeypatch.setattr("tensorlib.health.rules.update.missing_updates.unmoved_with_gradients", lambda *args: 1 / 0)
     result = cli("check", FIXTURES / "recording_v1")
     assert (result.status, "ZeroDivisionError" in result.out, "Nothing wrong was found" in result.out) == (
         2,

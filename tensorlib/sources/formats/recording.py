@@ -12,7 +12,7 @@ from tensorlib.core.data import Data, SavedStatistics
 from tensorlib.core.entry import Entry, Skipped
 from tensorlib.core.errors import DamagedError, SourceError
 from tensorlib.core.roles_and_axes import AxisKind, Layout, Role, Subrole
-from tensorlib.core.run import MODES, Contents
+from tensorlib.core.run import LATER_TRAINING, MODES, Contents
 from tensorlib.core.tensor import Frame
 from tensorlib.core.text import natural_key
 from tensorlib.semantics.names import unwrapped
@@ -27,7 +27,7 @@ FORMAT_NAME = "tensorloupe-recording"
 VERSION = 3
 MANIFEST, VOCABULARY = "recording.json", "vocab.json"
 # A script's first training lies in the recording's own folder, and each later one in a folder within that.
-FIRST_TRAINING, LATER_TRAINING = "training_1", re.compile(r"training_[0-9]+")
+FIRST_TRAINING = "training_1"
 _ROOT = re.compile(rf"(.*/|){re.escape(MANIFEST)}")
 STEP_FILE = re.compile(rf"({'|'.join(MODES)})/step_([0-9]+)\.([^/]+)\.safetensors")
 LOG_FILE = re.compile(r"log/([^/]+)\.jsonl")

@@ -1,10 +1,12 @@
 """The sections of the Data page."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import streamlit as st
 
 from tensorlib.analysis.samples import review
+from tensorlib.core.data import Progress
 from tensorlib.core.samples import Split
 from tensorlib.core.text import plural
 from tensorlib.figures import sample_figures
@@ -13,23 +15,28 @@ from tensorlib.ui import cached, controls, params, show
 from tensorlib.ui.markdown import code
 from tensorlib.ui.view import View, toolbar
 
+Result = TypeVar("Result")
 VIEWS = ["Inputs", "Wrong labels", "Copies"]
 _EXAMPLES = {"pictures": 6, "tokens": 4, "features": 8}
 _SUSPECTS = {"pictures": 21, "tokens": 6, "features": 12}
 _HISTOGRAMS, _MOST_PAIRS = 6, 6
 
 
-@st.cache_resource(max_entries=4, show_spinner=False)
-def _slot(version: str) -> list[list[Split]]:
+@st.cache_resource(max_entries=8, show_spinner=False)
+def _slot(key: str) -> list[Any]:
     """The tables are too large to copy out of a cache at every click."""
     return []
 
 
+def _kept(key: str, work: Callable[[Progress], Result], activity: str) -> Result:
+    if not (slot := _slot(key)):
+        slot.append(cached.waiting(key, work, activity))
+    return cast(Result, slot[0])
+
+
 def splits_of(view: View) -> list[Split]:
     key = cached.key_of(review.splits_of, (view.run,))
-    if not (slot := _slot(key)):
-        slot.append(cached.waiting(key, lambda progress: review.splits_of(view.run, progress), "Reading the samples"))
-    return slot[0]
+    return _kept(key, lambda progress: review.splits_of(view.run, progress), "Reading the samples")
 
 
 def inputs(view: View, splits: Sequence[Split], compared: Sequence[Split]) -> None:
@@ -174,7 +181,8 @@ def wrong_labels(view: View, splits: Sequence[Split], split: Split) -> None:
 
 
 def copies(view: View, splits: Sequence[Split]) -> None:
-    near = review.near_copies_of_the_first(splits)
+    key = cached.key_of(review.near_copies_of_the_first, (view.run,))
+    near = _kept(key, lambda _: review.near_copies_of_the_first(splits), "Searching for near copies")
     found = [*review.all_copies(splits), *(pairs for pairs in near if len(pairs.rows))]
     found.sort(key=lambda pairs: pairs.other is pairs.split)
     unindexed = [split.name for split in splits if (split.samples["index"] < 0).all()]

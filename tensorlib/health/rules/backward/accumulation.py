@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from tensorlib.core.text import number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.tensor_statistics import MissingData
 
@@ -14,9 +15,10 @@ from tensorlib.health.tensor_statistics import MissingData
     "gradients-not-cleared",
     RuleKind.CAUSE,
     "gradients are never cleared",
+    signal="norm_before_backward",
     proof=proofs.by_curve("gradient_norm"),
 )
-def gradients_not_cleared(evidence: Evidence) -> Iterator[Finding]:
+def gradients_not_cleared(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the gradient norm before the first backward pass of a step.
 
     Gradients from one update, or from an opponent's loss, are still there at the next backward pass. It needs a
@@ -36,7 +38,7 @@ def gradients_not_cleared(evidence: Evidence) -> Iterator[Finding]:
         when = f"once for each update{f', such as after the step at {line}' if line else ''}"
         if evidence.training.is_adversarial:
             when = "just before each optimizer's own backward, as one network's loss leaves gradients in the other"
-        yield warning(
+        finding = warning(
             "loss",
             first.step,
             f"Gradients outlive an update and are added to the next one's, from step {first.step:,} on. Before "
@@ -44,5 +46,6 @@ def gradients_not_cleared(evidence: Evidence) -> Iterator[Finding]:
             f"{clear} {when}.",
             basis=EXACT,
             source=line,
-            evidence={"norm_before_backward": last_norm, "steps_seen": len(uncleared)},
+            evidence={"steps_seen": len(uncleared)},
         )
+        yield Measurement(last_norm, finding)

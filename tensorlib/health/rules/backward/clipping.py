@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorlib.core.selection import Threshold
-from tensorlib.core.text import number
+from tensorlib.core.text import at_line, number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.outcome import Outcome
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
+from tensorlib.health.rule import RuleKind, rule, warning
 
 CLIPPED_SHARE = Threshold("clipped_share", 0.02)
 _POOR_RUN_LENIENCY = 5  # A run that learns poorly is flagged at this multiple of the threshold.
@@ -27,10 +28,11 @@ _SLOW_DISTANCE = 0.5  # Weights that moved further than this share of their norm
     "clipping",
     RuleKind.CAUSE,
     "clipping leaves too little of the gradients",
+    signal="kept_share",
     proof=proofs.by_curve("gradient_norm"),
     thresholds=(CLIPPED_SHARE,),
 )
-def clipping(evidence: Evidence) -> Iterator[Finding]:
+def clipping(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the gradient norm at the optimizer step as a share of the norm after backward.
 
     Gradients are clipped before they are unscaled, or clipping leaves only a tiny share of them and learning is slow.
@@ -59,7 +61,7 @@ def clipping(evidence: Evidence) -> Iterator[Finding]:
         and share < _SCALED_SHARE
         and _LEAST_MAX_NORM < clipped_norm * scale < _MOST_MAX_NORM
     ):
-        yield warning(
+        finding = warning(
             "loss",
             updates[0][0].step,
             f"Gradients are clipped while still scaled. {measured}, which is "
@@ -69,6 +71,7 @@ def clipping(evidence: Evidence) -> Iterator[Finding]:
             source=update.source,
             evidence=numbers,
         )
+        yield Measurement(share, finding)
         return
     eps = update.groups[0].eps
     count = sum(stats.count for stats in audit.parameters.values() if stats.gradient) or 1
@@ -81,7 +84,7 @@ def clipping(evidence: Evidence) -> Iterator[Finding]:
         and evidence.outcome <= (Outcome.MEDIOCRE if is_tight else Outcome.POOR)
         and (evidence.moved or 0) < _SLOW_DISTANCE
     ):
-        yield warning(
+        finding = warning(
             "loss",
             updates[0][0].step,
             f"Clipping leaves {number(100 * share, 2)}% of the gradients, and the model learns slowly. {measured}.",
@@ -89,3 +92,4 @@ def clipping(evidence: Evidence) -> Iterator[Finding]:
             source=update.source,
             evidence=numbers,
         )
+        yield Measurement(share, finding)

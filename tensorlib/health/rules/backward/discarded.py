@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from tensorlib.core.text import plural
+from tensorlib.core.text import at_line, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
+from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.tensor_statistics import LEAST_SAVES, RECORDING, MissingData
 
 _CLEARED = (
@@ -23,9 +24,10 @@ _WITHOUT_BACKWARD = (
     "gradients-discarded",
     RuleKind.CAUSE,
     "most batches have no part in the update",
+    signal="discarded",
     proof=proofs.Shown("counts"),
 )
-def gradients_discarded(evidence: Evidence) -> Iterator[Finding]:
+def gradients_discarded(evidence: Evidence) -> Iterator[Measurement]:
     """Count the batches of a step that have no part in its update.
 
     The gradients of earlier batches are cleared before any update uses them, or only the last batch has a backward
@@ -37,7 +39,7 @@ def gradients_discarded(evidence: Evidence) -> Iterator[Finding]:
     if len(discards) >= LEAST_SAVES:
         step, discard = discards[0][0], discards[-1][1]
         reason, advice = _CLEARED if discard.had_backward else _WITHOUT_BACKWARD
-        yield warning(
+        finding = warning(
             "loss",
             step,
             f"Of the {plural(discard.batches + 1, 'batch')} of a step{at_line(discard.source)}, only the last reaches "
@@ -45,5 +47,5 @@ def gradients_discarded(evidence: Evidence) -> Iterator[Finding]:
             advice,
             basis=EXACT,
             source=discard.source,
-            evidence={"discarded": discard.batches},
         )
+        yield Measurement(discard.batches, finding)

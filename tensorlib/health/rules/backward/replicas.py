@@ -8,7 +8,8 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.tensor_statistics import MissingData
 from tensorlib.health.training import Training
@@ -23,10 +24,11 @@ _NOT_AVERAGED = (
     "replicas-differ",
     RuleKind.CAUSE,
     "the workers' copies of the model drift apart",
+    signal="steps",
     proof=proofs.by("over-steps"),
 )
-def replicas_differ(evidence: Evidence) -> Iterator[Finding]:
-    """Compare the weights of the same name across workers.
+def replicas_differ(evidence: Evidence) -> Iterator[Measurement]:
+    """Count the compared steps at which the weights of one name differ across workers.
 
     Workers' copies of the weights differ. It needs weights of several workers.
     """
@@ -67,7 +69,7 @@ def replicas_differ(evidence: Evidence) -> Iterator[Finding]:
     if differing[steps[-1]] and (began_alike or len(differing[steps[-1]]) == len(shared[steps[-1]])):
         step = next(step for step in steps if differing[step])
         names, (first, other, *_) = [replicas[0].name for replicas in differing[steps[-1]]], differing[step][0]
-        yield warning(
+        finding = warning(
             names[0],
             step,
             f"{len(names):,} of {plural(len(shared[steps[-1]]), 'weight')} differ between {first.frame.worker} and "
@@ -80,9 +82,10 @@ def replicas_differ(evidence: Evidence) -> Iterator[Finding]:
             basis=EXACT,
             evidence={"weights": len(names)},
         )
+        yield Measurement(sum(map(bool, differing.values())), finding)
 
 
-def _differing_checksums(evidence: Evidence, copies: list[Tensor], alike_at: int) -> Iterator[Finding]:
+def _differing_checksums(evidence: Evidence, copies: list[Tensor], alike_at: int) -> Iterator[Measurement]:
     """Compare the workers' weight checksums, since a run may end before its second save."""
     first, other = (Training(evidence.run, tensor.frame.worker) for tensor in copies[:2])
     ours, theirs = (training.noted(lambda facts: facts.weight_checksum) for training in (first, other))
@@ -90,4 +93,5 @@ def _differing_checksums(evidence: Evidence, copies: list[Tensor], alike_at: int
     steps = [step for step, checksum in ours if abs(checksums.get(step, math.nan) - checksum) > 0]
     if steps and steps[-1] == max(checksums):
         message = f"The weights of {first.worker} and {other.worker} differ from step {steps[0]:,} on."
-        yield warning(copies[0].name, steps[0], message, _NOT_AVERAGED, basis=EXACT)
+        finding = warning(copies[0].name, steps[0], message, _NOT_AVERAGED, basis=EXACT)
+        yield Measurement(len(steps), finding)

@@ -20,7 +20,7 @@ class Sides(NamedTuple):
     after: float
 
 
-def is_a_jump(before: float, after: float) -> bool:
+def _is_a_jump(before: float, after: float) -> bool:
     return max(before, after) > JUMP * min(before, after)
 
 
@@ -87,14 +87,18 @@ class Resume:
     def _loss_after(self, steps: int) -> float:
         return float(self._losses.values[self._losses.steps >= self.step][:steps].mean(dtype=float))
 
-    def share_lost_at(self, loss: float) -> float:
+    def _share_lost_at(self, loss: float) -> float:
         """Return how much of the progress before the resume is given up at this loss. Mere noise is none."""
         learnt = float(self._losses.values[:_FIRST_STEPS].mean()) - self.loss.before
         return (loss - self.loss.before) / learnt if learnt > self._losses_before.std() else 0
 
     @property
     def setback(self) -> float:
-        return self.share_lost_at(self._loss_after(_LONG_WINDOW))
+        return self._share_lost_at(self._loss_after(_LONG_WINDOW))
+
+    @property
+    def progress_lost(self) -> float:
+        return max(self.setback, self._share_lost_at(self.loss.after))
 
     @cached_property
     def rates(self) -> Curve:
@@ -111,7 +115,7 @@ class Resume:
 
     @property
     def has_jumped(self) -> bool:
-        return self.rate is not None and is_a_jump(*self.rate)
+        return self.rate is not None and _is_a_jump(*self.rate)
 
     def _last_schedule(self, is_after: bool) -> Schedule | None:
         noted = reversed(self.evidence.training.noted(lambda facts: facts.schedules))
@@ -127,6 +131,22 @@ class Resume:
     def has_restarted(self) -> bool:
         pair = self._replaced_schedule
         return pair is not None and pair[0].kind == pair[1].kind and not pair[1].first_position
+
+    @property
+    def restarted_rate(self) -> Sides | None:
+        """Return the rate on both sides, if the schedule starts again."""
+        rates = self.rates
+        if self.has_both_sides:
+            is_back = self.rate is not None and self.has_jumped and self.rate.after >= rates.values[0]
+            return self.rate if self.has_restarted or is_back else None
+        # Where the steps before weren't recorded, a restored optimizer still has the rate that they ended with.
+        plan = next(
+            (plans[-1] for _, plans in self.evidence.training.noted(lambda facts: facts.schedules) if plans), None
+        )
+        if plan is None or plan.first_position or len(rates) < 2 or rates.steps[0] < self.step:
+            return None
+        first = Sides(*rates.values[:2].tolist())
+        return first if first.before and _is_a_jump(*first) else None
 
     @property
     def has_restored_schedule(self) -> bool:

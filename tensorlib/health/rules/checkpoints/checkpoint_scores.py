@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from tensorlib.analysis.samples import review
 from tensorlib.core.facts import Evaluation
-from tensorlib.core.text import number
+from tensorlib.core.text import at_line, number
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import LIKELY
 from tensorlib.health.measurement import Measurement
-from tensorlib.health.rule import at_line
 from tensorlib.health.rules.checkpoints.history import History, is_learnt, lost_at
 
 _LOST_ACCURACY, _EXCESS_LOSS = 0.3, 1 / 3  # These are shares of the higher of two scores.

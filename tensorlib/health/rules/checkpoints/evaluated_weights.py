@@ -1,8 +1,8 @@
 """Traces the weights of a model that is evaluated back to where they came from."""
 
+from tensorlib.core.text import at_line
 from tensorlib.health.finding import LIKELY
 from tensorlib.health.measurement import Measurement
-from tensorlib.health.rule import at_line
 from tensorlib.health.rules.checkpoints.history import History, count_of, is_initial, is_learnt, lost_at, names_text
 
 

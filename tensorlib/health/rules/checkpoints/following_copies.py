@@ -1,10 +1,10 @@
 """Detects an average or a target network that doesn't follow the trained model."""
 
-from tensorlib.core.text import number
+from tensorlib.core.text import at_line, number
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import LIKELY
 from tensorlib.health.measurement import Measurement
-from tensorlib.health.rule import at_line, warning
+from tensorlib.health.rule import warning
 from tensorlib.health.rules.checkpoints.history import History, count_of, is_initial, lost_at, names_text
 
 _LEAST_TARGET_USES, _LEAST_STALE_STEPS = 8, 1000

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from tensorlib.core.text import at_line
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
+from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.tensor_statistics import MissingData
 
 
@@ -13,10 +15,11 @@ from tensorlib.health.tensor_statistics import MissingData
     "model-mismatch",
     RuleKind.CAUSE,
     "the weights are loaded into a model that is built differently",
+    signal="settings",
     proof=proofs.Shown("differences"),
 )
-def model_mismatch(evidence: Evidence) -> Iterator[Finding]:
-    """Compare the settings of the trained model's layers with those of the copy that its weights are loaded into.
+def model_mismatch(evidence: Evidence) -> Iterator[Measurement]:
+    """Count the settings in which the trained model's layers differ from those of a copy with its weights.
 
     The trained weights are used in a model whose layers have other settings, such as `batch_first`, an `eps` or an
     activation. It is a note if that model scores well. It needs a recording.
@@ -37,7 +40,7 @@ def model_mismatch(evidence: Evidence) -> Iterator[Finding]:
         harms = [evidence.samples.does_far_worse(test) for test in tests if test.last.loss is not None]
         # A script's own attribute may be a counter, so only a bad score shows that it matters.
         is_harmful = any(harms) if harms else first.is_from_a_library
-        yield warning(
+        finding = warning(
             "loss",
             step,
             f"The model that is used{at_line(first.source)} has the trained weights, and is built differently: "
@@ -48,4 +51,5 @@ def model_mismatch(evidence: Evidence) -> Iterator[Finding]:
             basis=EXACT,
             source=first.source,
         )
+        yield Measurement(len(differences), finding)
         return

@@ -1,9 +1,8 @@
 """Finds a save or a load that leaves weights out, or that comes to nothing."""
 
-from tensorlib.core.text import plural
+from tensorlib.core.text import at_line, plural
 from tensorlib.health.finding import LIKELY
 from tensorlib.health.measurement import MORE_THAN_HALF, Measurement
-from tensorlib.health.rule import at_line
 from tensorlib.health.rules.checkpoints.history import History, count_of, is_initial, lost_at, names_text
 
 _NEW_HEAD = 0.3  # A new head or a resized embedding is a smaller share of a checkpoint's tensors than this.

@@ -1,13 +1,12 @@
 """Compares the weights that were trained or loaded with those that are used."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import dropwhile
 
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
-from tensorlib.health.measurement import judged
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement, first_fault
 from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.rules.checkpoints import checkpoint_scores, evaluated_weights, following_copies, saves_and_loads
 from tensorlib.health.rules.forward import experiments
@@ -37,9 +36,10 @@ _AT_THE_END = (
     "weights-lost",
     RuleKind.CAUSE,
     "the weights in use aren't those that were trained or loaded",
+    signal="lost_share",
     proof=proofs.Shown("weights"),
 )
-def weights_lost(evidence: Evidence) -> Iterator[Finding]:
+def weights_lost(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the share of the trained or loaded weights that is missing at each later use, by their fingerprints.
 
     A save or a load misses tensors, or is undone; or the model in use has other weights or buffers than the trained
@@ -58,7 +58,7 @@ def weights_lost(evidence: Evidence) -> Iterator[Finding]:
     scores = checkpoint_scores.scores_around_a_load(evidence, history)
     measurements.append(scores and checkpoint_scores.scores_worse(history, *scores))
     exact_first = sorted(filter(None, measurements), key=lambda measurement: measurement.finding.basis != EXACT)
-    for finding in judged(exact_first, "lost_share"):
+    for fault in first_fault(exact_first):
         # Whatever seems to be lost, a model that scores the same doesn't use it.
-        is_unused = finding.basis != EXACT and scores and scores[1].accuracy == scores[2].accuracy
-        yield replace(finding, severity="note") if is_unused else finding
+        is_unused = fault.finding.basis != EXACT and scores and scores[1].accuracy == scores[2].accuracy
+        yield fault.with_finding(severity="note") if is_unused else fault

@@ -7,8 +7,8 @@ import numpy as np
 from tensorlib.core.text import number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
 from tensorlib.health.loss_curve import DIVERGED_GROWTH, LEAST_POINTS, STALLED_FALL, LossCurve
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.rules.evaluation.generalisation import loss_finding, require_loss
 
@@ -22,11 +22,12 @@ _TRAILING_ZEROS_RATIO = 5  # The final zeros must outnumber earlier ones by this
     "loss-diverged",
     RuleKind.OUTCOME,
     "the loss blows up",
+    signal="rise",
     advice="Look at the batch, the learning rate and the gradient norm just before that step.",
     proof=proofs.by_curve("loss"),
     thresholds=(DIVERGED_GROWTH,),
 )
-def loss_diverged(evidence: Evidence) -> Iterator[Finding]:
+def loss_diverged(evidence: Evidence) -> Iterator[Measurement]:
     """Measure how far the loss rises above its first or lowest level.
 
     The loss climbs to many times its first value or chance, whatever its sign. It also fires if the loss settles at 1.8
@@ -42,18 +43,22 @@ def loss_diverged(evidence: Evidence) -> Iterator[Finding]:
             f"{loss.name} climbs from {number(rise.level, 3)} to {number(value, 3)} at step {step:,}, and {ending}."
         )
         has_lost_all = not rise.comes_back and loss.late >= _RESET_SHARE * (loss.chance or loss.first)
-        yield loss_finding(loss, "error" if has_lost_all else "warning", step, message, before=rise.level, loss=value)
+        finding = loss_finding(
+            loss, "error" if has_lost_all else "warning", step, message, before=rise.level, loss=value
+        )
+        yield Measurement(value - rise.level, finding)
 
 
 @rule(
     "loss-stalled",
     RuleKind.OUTCOME,
     "the loss doesn't fall",
+    signal="fall",
     advice="Train for longer, try a higher or a lower rate, and see whether it can overfit a single batch.",
     proof=proofs.by_curve("loss"),
     thresholds=(STALLED_FALL,),
 )
-def loss_stalled(evidence: Evidence) -> Iterator[Finding]:
+def loss_stalled(evidence: Evidence) -> Iterator[Measurement]:
     """Measure how far the loss has fallen from its first level.
 
     The loss comes to rest at chance, or never falls. It is a warning if it is at chance after 80 steps, or if the
@@ -73,28 +78,30 @@ def loss_stalled(evidence: Evidence) -> Iterator[Finding]:
             f"{loss.steps[-1]:,}{level}."
         )
         severity = "warning" if evidence.learning.has_stalled else "note"
-        yield loss_finding(loss, severity, loss.steps[-1], message, first=float(loss.smooth[0]), last=loss.late)
+        finding = loss_finding(loss, severity, loss.steps[-1], message, first=float(loss.smooth[0]), last=loss.late)
+        yield Measurement(float(loss.smooth[0]) - loss.late, finding)
 
 
 @rule(
     "loss-zero",
     RuleKind.OUTCOME,
     "the loss is exactly 0",
+    signal="zeros",
     advice="A Trainer logs a loss that is NaN as 0. Look for an overflow in float16, and for batches in which every "
     "label is ignored.",
     proof=proofs.by_curve("loss"),
 )
-def loss_zero(evidence: Evidence) -> Iterator[Finding]:
+def loss_zero(evidence: Evidence) -> Iterator[Measurement]:
     """Count the exact zeros at the end of the loss curve.
 
     The training or evaluation loss drops to exactly 0, and stays there. It is a warning.
     """
-    findings = map(_drop_to_zero, filter(None, [require_loss(evidence.loss, _LEAST_ZEROS), evidence.evaluation_loss]))
+    drops = map(_drop_to_zero, filter(None, [require_loss(evidence.loss, _LEAST_ZEROS), evidence.evaluation_loss]))
     if evidence.loss and not evidence.loss.has_moving_target:  # A policy's surrogate loss may be 0 by design.
-        yield from list(filter(None, findings))[:1]
+        yield from list(filter(None, drops))[:1]
 
 
-def _drop_to_zero(loss: LossCurve) -> Finding | None:
+def _drop_to_zero(loss: LossCurve) -> Measurement | None:
     start = int(np.flatnonzero(loss.values).max(initial=-1)) + 1
     before = np.abs(loss.values[:start])
     # A loss that fades away may round to 0.
@@ -107,5 +114,6 @@ def _drop_to_zero(loss: LossCurve) -> Finding | None:
             if start
             else f"{loss.name} is exactly 0 at every step."
         )
-        return loss_finding(loss, "warning", step, message, zeros=len(loss.values) - start)
+        finding = loss_finding(loss, "warning", step, message)
+        return Measurement(len(loss.values) - start, finding)
     return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tensorlib.core.text import number, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.outcome import NEAR_CHANCE, Outcome
 from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.tensor_statistics import DRY_RUN, MissingData
@@ -14,8 +14,10 @@ _LEAST_STEPS = 15
 _LEAST_FALL = 0.02
 
 
-@rule("unfitted-batch", RuleKind.OUTCOME, "the model can't fit a single batch", proof=proofs.Shown("fit"))
-def unfitted_batch(evidence: Evidence) -> Iterator[Finding]:
+@rule(
+    "unfitted-batch", RuleKind.OUTCOME, "the model can't fit a single batch", signal="fall", proof=proofs.Shown("fit")
+)
+def unfitted_batch(evidence: Evidence) -> Iterator[Measurement]:
     """Measure how far the loss of one repeated batch falls, beside where it began and beside chance.
 
     In a test, the loss of one repeated batch stays where it began, or near chance. It is a warning, or a note after
@@ -29,7 +31,7 @@ def unfitted_batch(evidence: Evidence) -> Iterator[Finding]:
     is_at_chance = loss.chance is not None and NEAR_CHANCE * loss.chance < best > NEAR_CHANCE * first
     if (is_stuck or (is_at_chance and not evidence.learning.is_mostly_frozen)) and evidence.outcome is not Outcome.GOOD:
         level = f", where chance is {number(loss.chance, 3)}" if loss.chance else ""
-        yield warning(
+        finding = warning(
             loss.name,
             int(loss.steps[-1]),
             f"In {plural(len(fit.losses), 'step')} on one batch, at up to {number(fit.rate_factor, 2)} times the rate, "
@@ -38,3 +40,4 @@ def unfitted_batch(evidence: Evidence) -> Iterator[Finding]:
             "warning" if len(fit.losses) >= _LEAST_STEPS else "note",
             evidence={"first": first, "best": best},
         )
+        yield Measurement(first - best, finding)

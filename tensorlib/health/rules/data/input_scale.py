@@ -14,7 +14,8 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.outcome import LEAST_BATCH_SIZE, Outcome
 from tensorlib.health.rule import RuleKind, high_start_text, rule, warning
 from tensorlib.health.tensor_statistics import MissingData
@@ -61,11 +62,12 @@ def _rms(stats: InputStats | Moments) -> float:
     "input-scale",
     RuleKind.CAUSE,
     "the inputs or targets are badly scaled",
+    signal="scale",
     proof=proofs.by("histogram"),
     thresholds=(INPUT_SCALE_HIGH, INPUT_SCALE_LOW),
 )
-def input_scale(evidence: Evidence) -> Iterator[Finding]:
-    """Measure the root mean square of the model's input.
+def input_scale(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the scale of the inputs or the targets, or of one feature beside the others, where 1 is right.
 
     Inputs are far from unit scale, all alike, or drowned by one feature; or targets are large and the model stays worse
     than their mean. It is silent if the model normalises them, or starts near chance and learns well. It needs inputs.
@@ -95,12 +97,13 @@ def input_scale(evidence: Evidence) -> Iterator[Finding]:
         and evidence.outcome <= Outcome.POOR
     ):
         advice = "Check the preparation of the data: a cast to integers, a mask, or one sample copied to all."
-        yield warning(
+        finding = warning(
             name, step, f"Every sample of a batch has the same input. {span}.", advice, basis=EXACT, evidence=numbers
         )
+        yield Measurement(0, finding)
         return
-    if finding := _large_targets(evidence) or _uneven_features(evidence, inner, size):
-        yield finding
+    if other := _large_targets(evidence) or _uneven_features(evidence, inner, size):
+        yield other
         return
     starts_high = loss is not None and loss.starts_high
     # Beside ids, the first layer is an embedding, and only the first loss shows what becomes of the numbers.
@@ -116,7 +119,8 @@ def input_scale(evidence: Evidence) -> Iterator[Finding]:
         )
         message = f"{span}. Its root mean square is {number(size, 3)}, where layers are initialised for about 1."
         message += high_start_text(loss)
-        yield warning(name, step, message, f"{advice}.", evidence=numbers)
+        finding = warning(name, step, message, f"{advice}.", evidence=numbers)
+        yield Measurement(size, finding)
     elif (0 < size < limits[INPUT_SCALE_LOW] and is_hurt) or (
         0 < typical.std < _HURT_RUN_LENIENCY * limits[INPUT_SCALE_LOW] and evidence.outcome <= Outcome.MEDIOCRE
     ):
@@ -124,10 +128,11 @@ def input_scale(evidence: Evidence) -> Iterator[Finding]:
             f"{span}. Its standard deviation is {number(typical.std, 3)}, where layers are initialised for about 1."
         )
         advice = "It may be normalised twice, as by a division by 255 after ToTensor. Scale it to unit variance."
-        yield warning(name, step, message, advice, evidence=numbers)
+        finding = warning(name, step, message, advice, evidence=numbers)
+        yield Measurement(typical.std, finding)
 
 
-def _large_targets(evidence: Evidence) -> Finding | None:
+def _large_targets(evidence: Evidence) -> Measurement | None:
     """A model starts with outputs near 0, and takes very long to reach targets that are far from there."""
     step, target = evidence.targets[-1] if evidence.targets else (0, None)
     if (
@@ -144,7 +149,7 @@ def _large_targets(evidence: Evidence) -> Finding | None:
         or (evidence.training.dry_run.is_cut_short and evidence.loss.is_still_falling)
     ):
         return None
-    return warning(
+    finding = warning(
         next((series[0].name for series in evidence.series(Role.TARGET)), "loss"),
         evidence.targets[0][0],
         f"The targets run from {number(target.min)} to {number(target.max)}, where a model starts with outputs of "
@@ -152,9 +157,10 @@ def _large_targets(evidence: Evidence) -> Finding | None:
         "Standardise the targets, and undo that on the predictions.",
         evidence={"min": target.min, "max": target.max},
     )
+    return Measurement(max(-target.min, target.max), finding)
 
 
-def _uneven_features(evidence: Evidence, first_layer_input: Moments | None, size: float) -> Finding | None:
+def _uneven_features(evidence: Evidence, first_layer_input: Moments | None, size: float) -> Measurement | None:
     """One feature may drown the others while the input as a whole has an ordinary size."""
     samples = evidence.samples
     is_given_raw = first_layer_input and math.isclose(_rms(first_layer_input), size, rel_tol=0.5)
@@ -170,13 +176,14 @@ def _uneven_features(evidence: Evidence, first_layer_input: Moments | None, size
     typical, largest = float(np.median(stds[stds > 0])), int(stds.argmax())
     if not stds[largest] > _UNEVEN_RATIO * typical:
         return None
-    return samples.finding(
+    finding = samples.finding(
         samples.training,
         f"Feature {largest} has a standard deviation of {number(stds[largest], 3)}, and the typical feature "
         f"{number(typical, 3)}, so the model hardly sees the others.",
         "Subtract each feature's mean and divide by its standard deviation.",
         channels=[largest],
     )
+    return Measurement(stds[largest] / typical, finding)
 
 
 def _is_normalised_inside(evidence: Evidence, first_layer_input: Moments | None) -> bool:

@@ -14,6 +14,7 @@ from tensorlib.health import proofs, saved_batches
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, LIKELY, Finding
 from tensorlib.health.loss_curve import LossCurve
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.outcome import LEAST_BATCH_SIZE
 from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.tensor_statistics import LEAST_SAVES, MissingData, Series
@@ -32,14 +33,9 @@ _SHUFFLED_MARGIN = 3  # That share must also be this multiple of what shuffling 
 _CONCLUSIVE_BATCHES = 20
 
 
-@rule(
-    "same-batch",
-    RuleKind.CAUSE,
-    "every step sees the same batch",
-    proof=proofs.Shown("batches"),
-)
-def same_batch(evidence: Evidence) -> Iterator[Finding]:
-    """Count the last steps whose inputs are identical.
+@rule("same-batch", RuleKind.CAUSE, "every step sees the same batch", signal="samples", proof=proofs.Shown("batches"))
+def same_batch(evidence: Evidence) -> Iterator[Measurement]:
+    """Count the distinct samples that the last steps are trained on.
 
     Every step has the same input, or the data set has three samples at most. It is a note unless something shows that
     there is more data: the loader, the tensor that the batch is cut from, or an evaluation that is larger or far worse.
@@ -52,8 +48,8 @@ def same_batch(evidence: Evidence) -> Iterator[Finding]:
             [(tensor.step or 0, evidence.is_unchanged(tensor, saved[-1])) for tensor in saved],
             LEAST_SAVES,
         )
-    if finding := _few_samples(evidence):
-        yield finding
+    if few := _few_samples(evidence):
+        yield few
         return
     repeats = next(
         (count for count, (_, fingerprint) in enumerate(reversed(fingerprints)) if fingerprint != fingerprints[-1][1]),
@@ -84,7 +80,7 @@ def same_batch(evidence: Evidence) -> Iterator[Finding]:
         and (repetition.part_of >= _LEAST_SLICES or is_memorised or _is_evaluated_on_more(evidence))
     )
     loader = f" The loader has {batches:,} batches." if batches > 1 else ""
-    yield warning(
+    finding = warning(
         inputs[-1][1].name,
         step,
         f"The same batch of {plural(size, 'sample')} is used at every step from {step:,} on.{loader}",
@@ -93,25 +89,26 @@ def same_batch(evidence: Evidence) -> Iterator[Finding]:
         "warning" if is_stuck or is_likely else "note",
         basis=EXACT if is_stuck else LIKELY,
         source=evidence.batches[-1][1].source,
-        evidence={"samples": size, "loader_batches": batches or None},
+        evidence={"loader_batches": batches or None},
     )
+    yield Measurement(size, finding)
 
 
-def _few_samples(evidence: Evidence) -> Finding | None:
+def _few_samples(evidence: Evidence) -> Measurement | None:
     """A data set whose length counts its columns, its files or its keys gives a loader next to nothing."""
     if not evidence.samples.has_training or len(table := evidence.samples.training) > _FEW_SAMPLES:
         return None
     if table.index_of(0) is None or table.samples["changes"].any() or table.info.batch_size <= _FEW_SAMPLES:
         return None
-    return evidence.samples.finding(
+    finding = evidence.samples.finding(
         table,
         f"The training data set gives only {plural(len(table), 'sample')}, where its loader asks for batches of "
         f"{table.info.batch_size:,}.",
         "Check the data set's __len__, and how its files are split into samples.",
         basis=EXACT,
-        evidence={"samples": len(table)},
         exhibit="samples",
     )
+    return Measurement(len(table), finding)
 
 
 def _is_isolated(loss: LossCurve, step: int, usual: float, peak: float) -> bool:
@@ -154,9 +151,10 @@ def _is_evaluated_on_more(evidence: Evidence) -> bool:
     "unshuffled",
     RuleKind.CAUSE,
     "the data comes sorted by class",
+    signal="variance_between_batches",
     proof=proofs.Shown("batch-labels"),
 )
-def unshuffled(evidence: Evidence) -> Iterator[Finding]:
+def unshuffled(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the share of the labels' variance that lies between batches.
 
     Labels differ much more from batch to batch than within a batch. It needs saved targets and loss.
@@ -176,24 +174,20 @@ def unshuffled(evidence: Evidence) -> Iterator[Finding]:
     share = between / (between + within)
     if share > max(_SORTED_SHARE, _SHUFFLED_MARGIN / size):
         pure = float(np.mean(stds == 0))
-        yield warning(
+        finding = warning(
             targets[0].name,
             int(steps[0]),
             f"The batches come sorted by class: {pure:.0%} of them hold a single class, and {share:.0%} of the "
             f"labels' variance lies between batches, where shuffling leaves {1 / size:.0%}.",
             "Shuffle the training data at each epoch, as with shuffle=True in the DataLoader.",
             basis=EXACT if len(steps) >= _CONCLUSIVE_BATCHES else LIKELY,
-            evidence={"variance_between_batches": share, "single_class_batches": pure},
+            evidence={"single_class_batches": pure},
         )
+        yield Measurement(share, finding)
 
 
-@rule(
-    "bad-batch",
-    RuleKind.CAUSE,
-    "a batch is corrupt",
-    proof=proofs.by("histogram"),
-)
-def bad_batch(evidence: Evidence) -> Iterator[Finding]:
+@rule("bad-batch", RuleKind.CAUSE, "a batch is corrupt", signal="rise", proof=proofs.by("histogram"))
+def bad_batch(evidence: Evidence) -> Iterator[Measurement]:
     """Measure how far one step's loss spikes above the steps around it.
 
     The loss spikes on a batch that has an outlying sample, or it jumps above chance for a single step. It needs a save
@@ -219,13 +213,14 @@ def bad_batch(evidence: Evidence) -> Iterator[Finding]:
         numbers = {"loss": value, "usual_loss": usual}
         outliers = (_outlying_samples(evidence, series, step, spikes) for series in float_series)
         if finding := next(filter(None, outliers), None):
-            yield replace(finding, message=f"{jump}. {finding.message}", evidence=numbers | finding.evidence)
+            message, numbers = f"{jump}. {finding.message}", numbers | finding.evidence
+            yield Measurement(value - usual, replace(finding, message=message, evidence=numbers))
             return
         tensors = (tensor for series in evidence.series(Role.PREDICTION, Role.INPUT) for tensor in series)
         size = max((tensor.shape[0] for tensor in tensors if tensor.step == step and tensor.shape), default=0)
         is_worse_than_chance = loss.chance and value > _WORSE_THAN_CHANCE * loss.chance and not loss.has_moving_target
         if is_worse_than_chance and size >= _LEAST_SPIKE_BATCH_SIZE and _is_isolated(loss, step, usual, value):
-            yield warning(
+            finding = warning(
                 "loss",
                 step,
                 f"{jump}, which is worse than chance, and comes back at once. That batch's inputs are of the usual "
@@ -233,4 +228,5 @@ def bad_batch(evidence: Evidence) -> Iterator[Finding]:
                 "Look at that batch's inputs and targets, which were saved: they may not belong together.",
                 evidence=numbers,
             )
+            yield Measurement(value - usual, finding)
             return

@@ -6,16 +6,16 @@ import numpy as np
 
 from tensorlib.analysis.samples import review
 from tensorlib.core.roles_and_axes import Role
-from tensorlib.core.text import number, plural
+from tensorlib.core.text import at_line, number, plural
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT
 from tensorlib.health.measurement import MORE_THAN_HALF, Measurement
-from tensorlib.health.rule import at_line, warning
+from tensorlib.health.rule import warning
 from tensorlib.health.rules.data.text_rows import LEAST_ROWS, MOST_ROWS
 from tensorlib.health.samples import Samples, real_rows
 
 _FIRST_AUDITS, _MASKED_LOSS, _USUAL_LOSS = 3, 200, 20
-_MOST_BATCHES = MORE_THAN_HALF  # A class is in at least this share of the batches.
+_MOST_BATCHES = MORE_THAN_HALF
 _IGNORE_INDEX = -100  # This is the default of `nn.CrossEntropyLoss`.
 
 
@@ -33,16 +33,18 @@ def _all_ignored(evidence: Evidence) -> Measurement | None:
         return None
     if len(evidence.samples.cut_before_labels) >= LEAST_ROWS:  # The rule on truncation names the reason.
         return None
-    step, count = (at_first_nan or empty)[0]
+    (step, count), share = (at_first_nan or empty)[0], 1 if at_first_nan else len(empty) / len(evidence.targets)
     finding = warning(
         saved[0].name if saved else "target",
         step,
         f"All {plural(count, 'label')} of the batch at step {step:,} equal ignore_index, so its loss is zero or NaN.",
         "Check how labels are masked: the ignore_index, the padding, and whether truncation leaves any of the answer.",
+        # Random masking leaves a small batch without a label now and then.
+        "warning" if share >= _MOST_BATCHES else "note",
         basis=EXACT,
         evidence={"ignored": count},
     )
-    return Measurement(1 if at_first_nan else len(empty) / len(evidence.targets), finding)
+    return Measurement(share, finding)
 
 
 def _all_masked(evidence: Evidence) -> Measurement | None:

@@ -10,13 +10,13 @@ from tensorlib.core.data import Array
 from tensorlib.core.roles_and_axes import Role
 from tensorlib.core.samples import Split
 from tensorlib.core.selection import Threshold
-from tensorlib.core.text import plural
+from tensorlib.core.text import at_line, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, LIKELY, Finding
-from tensorlib.health.measurement import Measurement, judged
+from tensorlib.health.measurement import Measurement, first_fault
 from tensorlib.health.outcome import Outcome
-from tensorlib.health.rule import RuleKind, at_line, rule
+from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.rules.forward import experiments
 from tensorlib.health.samples import Samples
 
@@ -49,10 +49,11 @@ class _Use(NamedTuple):
     "padding",
     RuleKind.CAUSE,
     "padding is taken for part of the text",
+    signal="padding_share",
     proof=proofs.Shown("samples"),
     thresholds=(PADDING_SHARE,),
 )
-def padding(evidence: Evidence) -> Iterator[Finding]:
+def padding(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the share of padding in the tokens that are continued, attended to, scored, pooled or read last.
 
     A mask is missing or inverted, prompts are padded on the right, padding is scored or pooled, or a recurrent
@@ -68,7 +69,7 @@ def padding(evidence: Evidence) -> Iterator[Finding]:
         for measure in (_continued, _attended, _scored, _pooled, _read_last)
         for use in measure(samples, split, limit)
     ]
-    yield from judged([*measurements, *experiments.changed_by_padding(evidence, limit)], "padding_share")
+    yield from first_fault([*measurements, *experiments.changed_by_padding(evidence, limit)])
 
 
 def _is_trailing(tokens: Array, pad: int | None) -> Array:

@@ -6,11 +6,12 @@ import numpy as np
 
 from tensorlib.core.data import Array
 from tensorlib.core.selection import Threshold
-from tensorlib.core.text import number
+from tensorlib.core.text import at_line, number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
-from tensorlib.health.rule import RuleKind, at_line, rule
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
+from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.tensor_statistics import MissingData
 
 ROUGHNESS_RATIO = Threshold("roughness_ratio", 1.15)
@@ -36,10 +37,11 @@ def _rearrangements(pictures: Array, is_whole: bool) -> Iterator[Array]:
     "scrambled-input",
     RuleKind.CAUSE,
     "the pictures are scrambled",
+    signal="roughness_ratio",
     proof=proofs.Shown("samples"),
     thresholds=(ROUGHNESS_RATIO,),
 )
-def scrambled_input(evidence: Evidence) -> Iterator[Finding]:
+def scrambled_input(evidence: Evidence) -> Iterator[Measurement]:
     """Compare how much neighbouring pixels differ as they are given, and with the values laid out otherwise.
 
     Neighbouring pixels would differ less with the axes in another order. It needs a recording.
@@ -60,13 +62,13 @@ def scrambled_input(evidence: Evidence) -> Iterator[Finding]:
         given = _roughness(pictures)
         best = min(map(_roughness, _rearrangements(pictures, pictures[0].size == np.prod(split.info.shape))))
         if given > evidence.limits[ROUGHNESS_RATIO] * best > 0:
-            yield samples.finding(
+            finding = samples.finding(
                 split,
                 f"Neighbouring pixels of {split.name}{at_line(split.info.source)} differ {number(given / best, 3)} "
                 "times as much "
                 "as they would if the same values were laid out with their axes in another order.",
                 "Move axes with permute or transpose. reshape and view only read the same memory in another shape.",
                 basis=EXACT,
-                evidence={"roughness_ratio": given / best},
             )
+            yield Measurement(given / best, finding)
             return

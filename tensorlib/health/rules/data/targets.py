@@ -15,7 +15,7 @@ from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, Finding
 from tensorlib.health.loss_curve import STANDARD_ERRORS
-from tensorlib.health.measurement import Measurement, judged
+from tensorlib.health.measurement import Measurement, first_fault
 from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.rules.data import lost_labels, pairing
 from tensorlib.health.rules.data.boxes import faulty_boxes
@@ -34,10 +34,11 @@ TARGETS = "targets, and the loss that they give"
     "bad-labels",
     RuleKind.CAUSE,
     "the labels are faulty",
+    signal="faulty_share",
     proof=proofs.Shown("samples", proofs.by("histogram")),
     thresholds=(FAULTY_LABEL_SHARE,),
 )
-def bad_labels(evidence: Evidence) -> Iterator[Finding]:
+def bad_labels(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the share of the samples or batches whose targets are lost, impossible or another sample's.
 
     Labels are ignored, all alike or out of range; only prompts are trained; files are paired in two orders; a mask,
@@ -46,10 +47,10 @@ def bad_labels(evidence: Evidence) -> Iterator[Finding]:
     """
     of_boxes = faulty_boxes(evidence)
     measurements = (measure(evidence) for measure in _MEASURES) if of_boxes is None else of_boxes
-    findings = judged(measurements, "faulty_share", evidence.limits[FAULTY_LABEL_SHARE])
-    if not (findings or evidence.targets) and of_boxes is None:
+    faults = first_fault(measurements, evidence.limits[FAULTY_LABEL_SHARE])
+    if not (faults or evidence.targets) and of_boxes is None:
         raise MissingData(TARGETS)
-    yield from findings
+    yield from faults
 
 
 def _are_the_only_aim(evidence: Evidence) -> bool:
@@ -88,10 +89,10 @@ def _of_the_wrong_values(evidence: Evidence) -> Measurement | None:
         )
         numbers = {"target": low, "targets": count}
         return Measurement(1, _finding(evidence, step, message, advice, basis=EXACT, evidence=numbers))
-    outside = [first.kind == "binary" and (target.min < 0 or target.max > 1) for _, target in targets]
     message = f"The targets run from {number(low)} to {number(high)}, and a binary cross-entropy wants 0 to 1."
     finding = _finding(evidence, step, message, "Map them to 0 and 1.", basis=EXACT, evidence={"min": low, "max": high})
-    return Measurement(float(np.mean(outside)), finding)
+    # Labels on another scale are all faulty, even in the batches that happen to lie between 0 and 1.
+    return Measurement(float(first.kind == "binary" and (low < 0 or high > 1)), finding)
 
 
 def _unrelated_to_the_inputs(evidence: Evidence) -> Measurement | None:

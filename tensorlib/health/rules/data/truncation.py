@@ -7,17 +7,18 @@ import numpy as np
 
 from tensorlib.analysis.samples import review
 from tensorlib.core.selection import Threshold
-from tensorlib.core.text import plural
+from tensorlib.core.text import at_line, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement, first_fault
 from tensorlib.health.outcome import Outcome
-from tensorlib.health.rule import RuleKind, at_line, rule
+from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.rules.data.text_rows import LEAST_ROWS, MOST_ROWS, has_answers, usual_ending
 from tensorlib.health.samples import Samples, real_rows
 
 CUT_SHARE = Threshold("cut_share", 0.3)
-_UNLABELLED_SHARE = 0.05
+_FEW_ROWS = 0.05  # Most data sets have up to this share of very long rows.
 _LEAST_GENERATED = 4  # Fewer tokens are asked for on purpose, as for a choice.
 
 
@@ -25,40 +26,44 @@ _LEAST_GENERATED = 4  # Fewer tokens are asked for on purpose, as for a choice.
     "truncation",
     RuleKind.CAUSE,
     "rows are cut before their answers end",
+    signal="cut_share",
     proof=proofs.Shown("samples"),
     thresholds=(CUT_SHARE,),
 )
-def truncation(evidence: Evidence) -> Iterator[Finding]:
-    """Count the rows that stop at the greatest length without their usual ending, or that have no label left.
+def truncation(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the share of the rows that stop at the greatest length without their usual ending, or any label.
 
     Rows stop at the greatest length, without their usual ending or without any label; or generation stops short of
     training's answers. It is a note for plain text. It needs a recording.
     """
-    samples = evidence.samples
-    texts, lengths = samples.texts, samples.texts.samples["length"]
-    yield from filter(None, [_generation_is_cut(samples)])
-    cut, empty = review.cut_rows(texts), samples.cut_before_labels
-    rows = np.concatenate([empty, np.setdiff1d(cut, empty)])
-    if len(rows) < _UNLABELLED_SHARE * len(texts) or len(texts) < LEAST_ROWS:
-        return
-    is_unlabelled = len(empty) >= _UNLABELLED_SHARE * len(texts)
+    samples, limit = evidence.samples, evidence.limits[CUT_SHARE]
+    yield from first_fault(_cut_in_generation(samples, limit))
+    if len(samples.texts) >= LEAST_ROWS:
+        yield _cut_in_training(samples, limit)
+
+
+def _cut_in_training(samples: Samples, limit: float) -> Measurement:
+    evidence, texts, longest = samples.evidence, samples.texts, int(samples.texts.samples["length"].max())
+    empty = samples.cut_before_labels
+    rows = np.concatenate([empty, np.setdiff1d(review.cut_rows(texts), empty)])
     ends_in_answers = samples.predicts_tokens and (has_answers(texts) or _follow_a_template(samples))
     is_hurt = ends_in_answers if samples.predicts_tokens else evidence.outcome <= Outcome.MEDIOCRE
-    is_harmful = is_unlabelled or (is_hurt and len(rows) >= evidence.limits[CUT_SHARE] * len(texts))
+    is_harmful = len(empty) >= _FEW_ROWS * len(texts) or (is_hurt and len(rows) >= limit * len(texts))
     unlabelled = f", and {len(empty):,} of them have no label left" if len(empty) else ""
-    limits = evidence.training.last(lambda facts: facts.length_limits) or {}
-    yield samples.finding(
+    sources = evidence.training.last(lambda facts: facts.length_limits) or {}
+    finding = samples.finding(
         texts,
-        f"{len(rows):,} of {plural(len(texts), 'row')} are cut at {lengths.max():,} tokens{unlabelled}.",
+        f"{len(rows):,} of {plural(len(texts), 'row')} are cut at {longest:,} tokens{unlabelled}.",
         "Raise the maximum length, or shorten the prompts rather than the answers."
         if ends_in_answers
         else "Raise the maximum length, or split long texts into several rows.",
         rows,
         severity="warning" if is_harmful else "note",
         basis=EXACT,
-        source=limits.get(int(lengths.max())) or limits.get(0) or texts.info.source,
-        evidence={"cut": len(rows), "without_labels": len(empty), "length": int(lengths.max())},
+        source=sources.get(longest) or sources.get(0) or texts.info.source,
+        evidence={"cut": len(rows), "without_labels": len(empty), "length": longest},
     )
+    return Measurement(len(rows) / len(texts), finding, _FEW_ROWS)
 
 
 def _follow_a_template(samples: Samples) -> bool:
@@ -75,22 +80,22 @@ def _follow_a_template(samples: Samples) -> bool:
     )
 
 
-def _generation_is_cut(samples: Samples) -> Finding | None:
+def _cut_in_generation(samples: Samples, limit: float) -> Iterator[Measurement]:
     """A sample of plain text may stop anywhere, but an answer needs as many tokens as training's have."""
-    texts, least = samples.texts, samples.evidence.limits[CUT_SHARE]
+    texts = samples.texts
     ending = usual_ending(samples) if samples.predicts_tokens and has_answers(texts) else None
     for test in (test for test in samples.evaluated if test.last.is_generation and ending is not None):
         rows = [example.arrays["generated"] for example in test.split.examples]
         starts = texts.info.architecture == "seq2seq"  # Its decoder's start token may be the end token.
-        limit, unfinished = max(map(len, rows), default=0) - starts, sum(ending not in row[starts:] for row in rows)
-        longer = float(np.mean(texts.samples["targets"] > limit + 1))
-        if limit >= _LEAST_GENERATED and min(longer, unfinished / len(rows)) >= least:
-            return samples.finding(
+        longest, unfinished = max(map(len, rows), default=0) - starts, sum(ending not in row[starts:] for row in rows)
+        longer = float(np.mean(texts.samples["targets"] > longest + 1))
+        if longest >= _LEAST_GENERATED:
+            finding = samples.finding(
                 test.split,
-                f"Generation{at_line(test.last.source)} stops at {limit:,} new tokens, before {unfinished:,} of the "
+                f"Generation{at_line(test.last.source)} stops at {longest:,} new tokens, before {unfinished:,} of the "
                 f"{plural(len(rows), 'answer')} looked at have ended. In training, {longer:.0%} are longer.",
                 f"Pass max_new_tokens={texts.samples['targets'].max()} or more.",
                 basis=EXACT,
-                evidence={"limit": limit, "longer_share": longer},
+                evidence={"limit": longest, "longer_share": longer},
             )
-    return None
+            yield Measurement(min(longer, unfinished / len(rows)), finding, limit)

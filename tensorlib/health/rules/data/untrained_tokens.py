@@ -7,11 +7,12 @@ import numpy as np
 
 from tensorlib.core.roles_and_axes import Role
 from tensorlib.core.tensor import Tensor
-from tensorlib.core.text import listing, plural
+from tensorlib.core.text import at_line, listing, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
-from tensorlib.health.rule import RuleKind, at_line, rule
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
+from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.rules.data.text_rows import token_count
 from tensorlib.health.samples import Samples
 from tensorlib.reduce import reductions
@@ -20,9 +21,15 @@ _BLANK = 0.01  # Of the median row's size.
 _EMBEDDING_PARTS = re.compile(r"embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|shared\.")
 
 
-@rule("untrained-tokens", RuleKind.CAUSE, "untrained tokens have frozen embeddings", proof=proofs.Shown("samples"))
-def untrained_tokens(evidence: Evidence) -> Iterator[Finding]:
-    """Compare the tokens that were added and are used with the rows that can learn.
+@rule(
+    "untrained-tokens",
+    RuleKind.CAUSE,
+    "untrained tokens have frozen embeddings",
+    signal="tokens",
+    proof=proofs.Shown("samples"),
+)
+def untrained_tokens(evidence: Evidence) -> Iterator[Measurement]:
+    """Count the tokens that are used, and whose rows have never been trained and can't be.
 
     Tokens are used whose rows were added, are blank or are copies of each other, and are frozen. It needs a
     recording.
@@ -46,7 +53,7 @@ def untrained_tokens(evidence: Evidence) -> Iterator[Finding]:
     }
     if parts := [part for part, tokens in frozen.items() if tokens]:
         tokens = frozen[parts[0]]
-        yield samples.finding(
+        finding = samples.finding(
             texts,
             f"{plural(len(tokens), 'token')} added{at_line(resize.source)} "
             f"({listing([samples.word(token) for token in tokens], 3)}) "
@@ -54,11 +61,11 @@ def untrained_tokens(evidence: Evidence) -> Iterator[Finding]:
             "Train those layers too, as with modules_to_save or trainable_token_indices in the LoRA config.",
             basis=EXACT,
             source=resize.source,
-            evidence={"tokens": len(tokens)},
         )
+        yield Measurement(len(tokens), finding)
 
 
-def _blank_rows(samples: Samples) -> Finding | None:
+def _blank_rows(samples: Samples) -> Measurement | None:
     """A base model ships the rows of its reserved tokens as zeros, or nearly so, or as copies of one placeholder."""
     counts, latest = samples.texts.totals.get("input_tokens", np.zeros(0)), samples.evidence.training.latest
     weights = (series[-1] for series in samples.evidence.series(Role.WEIGHT))
@@ -74,14 +81,14 @@ def _blank_rows(samples: Samples) -> Finding | None:
     untrained = np.flatnonzero(is_used & (is_blank | (copies[kinds.ravel()] > 1))[: len(is_used)]).tolist()
     if not (tokens := [token for token in untrained if token != samples.special.get("pad")]):
         return None
-    return samples.finding(
+    finding = samples.finding(
         samples.texts,
         f"Training uses {listing([samples.word(token) for token in tokens], 3)}, whose rows of {table.name} are "
         f"{'blank' if is_blank[tokens[0]] else 'copies of other rows,'} and frozen.",
         "Train the embedding and the output layer too, as with modules_to_save in the LoRA config.",
         basis=EXACT,
-        evidence={"tokens": len(tokens)},
     )
+    return Measurement(len(tokens), finding)
 
 
 def _is_a_token_embedding(weight: Tensor) -> bool:

@@ -11,7 +11,7 @@ from tensorlib.core.selection import Threshold
 from tensorlib.core.text import listing, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.samples import Samples
 from tensorlib.health.tensor_statistics import MissingData
@@ -32,10 +32,11 @@ def _disputed(split: Split, margin: float) -> Array:
     "wrong-labels",
     RuleKind.CAUSE,
     "some labels seem wrong",
+    signal="margin",
     proof=proofs.Shown("suspects"),
     thresholds=(WRONG_LABEL_MARGIN,),
 )
-def wrong_labels(evidence: Evidence) -> Iterator[Finding]:
+def wrong_labels(evidence: Evidence) -> Iterator[Measurement]:
     """Measure by how much another class has beaten each sample's label, on average over its visits.
 
     A model that learns most labels prefers another class for some samples, by this margin in log-probability and by
@@ -57,9 +58,9 @@ def wrong_labels(evidence: Evidence) -> Iterator[Finding]:
             yield _suspects(samples, test.split, rows, f"In {test.split.name}, the model is sure of another class for")
 
 
-def _suspects(samples: Samples, split: Split, rows: Array, opening: str) -> Finding:
+def _suspects(samples: Samples, split: Split, rows: Array, opening: str) -> Measurement:
     names = [name for row in rows[:5].tolist() if (name := split.path_of(row) or split.index_of(row)) is not None]
-    return samples.finding(
+    finding = samples.finding(
         split,
         f"{opening} {len(rows):,} of {plural(len(split), 'sample')}"
         + (f"{', first of all' if len(rows) > len(names) else ':'} {listing(names, 5)}." if names else "."),
@@ -69,3 +70,4 @@ def _suspects(samples: Samples, split: Split, rows: Array, opening: str) -> Find
         source=None,
         evidence={"samples": len(rows)},
     )
+    return Measurement(split.samples["suspicion"][rows].min(), finding)

@@ -8,7 +8,7 @@ from tensorlib.core.selection import Threshold
 from tensorlib.core.text import listing, number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.outcome import Outcome
 from tensorlib.health.rule import Area, RuleKind, rule, warning
 from tensorlib.health.tensor_statistics import RECORDING, MissingData
@@ -22,11 +22,12 @@ _FROZEN_MARGIN = 10  # A frozen norm is flagged only at this multiple of the thr
     "batch-norm",
     RuleKind.CAUSE,
     "batch norm's running statistics are stale",
+    signal="mean_gap",
     area=Area.MODEL,
     proof=proofs.by("over-steps"),
     thresholds=(STALE_GAP,),
 )
-def batch_norm(evidence: Evidence) -> Iterator[Finding]:
+def batch_norm(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the gap between a batch norm's running statistics and those of the batch.
 
     The running statistics are far from the batch's, measured in standard deviations, and the momentum is too small for
@@ -58,7 +59,7 @@ def batch_norm(evidence: Evidence) -> Iterator[Finding]:
             f"Its momentum of {number(worst.momentum)} is the weight of the new batch, and too small for this run. "
             "Use 0.1."
         )
-        yield warning(
+        finding = warning(
             f"{worst.layer}.running_mean",
             audits[0].step,
             f"The running statistics of {listing(layers, 3)} are far from the data's. At step {step:,} the typical "
@@ -68,5 +69,6 @@ def batch_norm(evidence: Evidence) -> Iterator[Finding]:
             if slow
             else "These norms are frozen on the statistics of other data. Train them, or prepare the inputs alike.",
             source=worst.source,
-            evidence={"mean_gap": worst.mean_gap, "spread_ratio": worst.spread_ratio, "momentum": worst.momentum},
+            evidence={"spread_ratio": worst.spread_ratio, "momentum": worst.momentum},
         )
+        yield Measurement(worst.mean_gap, finding)

@@ -10,8 +10,9 @@ from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
 from tensorlib.health.loss_curve import LEAST_POINTS, LEAST_STEPS, LossCurve
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.outcome import Outcome
-from tensorlib.health.rule import Area, RuleKind, at_line, rule
+from tensorlib.health.rule import Area, RuleKind, rule
 from tensorlib.health.samples import Evaluated
 from tensorlib.health.tensor_statistics import MissingData
 
@@ -39,11 +40,12 @@ def loss_finding(curve: LossCurve, severity: str, step: int, message: str, **num
     "loss-too-good",
     RuleKind.OUTCOME,
     "the loss is too good too soon",
+    signal="share_of_chance",
     advice="Unless the task is that easy, look for a way in which the targets reach the model.",
     area=Area.LOSS,
     proof=proofs.by_curve("loss"),
 )
-def loss_too_good(evidence: Evidence) -> Iterator[Finding]:
+def loss_too_good(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the loss after the first steps as a share of its chance level.
 
     Within 40 steps the loss falls from near chance to a thousandth of it. It is a note.
@@ -60,18 +62,20 @@ def loss_too_good(evidence: Evidence) -> Iterator[Finding]:
     ):
         step = int(loss.steps[np.argmax(loss.values < loss.chance / _TOO_GOOD_RATIO)])
         message = f"{loss.name} is under a thousandth of chance by step {step:,}, and stays there."
-        yield loss_finding(loss, "note", step, message, last=loss.late)
+        finding = loss_finding(loss, "note", step, message, last=loss.late)
+        yield Measurement(max(soon.max(), loss.late) / loss.chance, finding)
 
 
 @rule(
     "overfit",
     RuleKind.OUTCOME,
     "the model overfits",
+    signal="rise",
     advice="The model is memorising. Stop earlier, or add data, augmentation or regularisation.",
     proof=proofs.by_curve("loss"),
     thresholds=(OVERFIT_RISE,),
 )
-def overfit(evidence: Evidence) -> Iterator[Finding]:
+def overfit(evidence: Evidence) -> Iterator[Measurement]:
     """Measure how far the evaluation loss rises from its minimum while the training loss falls.
 
     The evaluation loss rises from its lowest, while the training loss falls to under half of it. It is a warning.
@@ -96,12 +100,19 @@ def overfit(evidence: Evidence) -> Iterator[Finding]:
             f"The evaluation loss rises from {number(lowest, 3)} at step {best_step:,} to {number(end, 3)} (limit "
             f"{evidence.limits[OVERFIT_RISE]:.0%}), while the training loss falls to {number(late, 3)}."
         )
-        yield loss_finding(held_out, "warning", best_step, message, lowest=lowest, last=end, training_loss=late)
+        finding = loss_finding(held_out, "warning", best_step, message, lowest=lowest, last=end, training_loss=late)
+        yield Measurement(end - lowest, finding)
 
 
-@rule("evaluation-fails", RuleKind.OUTCOME, "the model fails outside training", proof=proofs.Shown("samples"))
-def evaluation_fails(evidence: Evidence) -> Iterator[Finding]:
-    """Compare the last evaluations' loss with chance, where training's has fallen well below it.
+@rule(
+    "evaluation-fails",
+    RuleKind.OUTCOME,
+    "the model fails outside training",
+    signal="share_of_chance",
+    proof=proofs.Shown("samples"),
+)
+def evaluation_fails(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the last evaluations' loss as a share of chance, where training's has fallen well below it.
 
     Training goes well, and the last evaluation's loss is worse than chance. It is a warning, or a note if another
     evaluation goes well.
@@ -128,9 +139,9 @@ def evaluation_fails(evidence: Evidence) -> Iterator[Finding]:
             failing[0],
             [test for test in tests if test not in failing and not samples.is_mostly_training(test.split)],
         )
-        yield samples.finding(
+        finding = samples.finding(
             test.split,
-            f"The loss on {test.split.name}{at_line(test.last.source)} is {number(test.last.loss, 3)}, worse than the "
+            f"The loss on {test.where} is {number(test.last.loss, 3)}, worse than the "
             f"{number(chance, 3)} of a guess. Training's is {number(samples.late_loss, 3)}.",
             "Run a few of training's own samples through that code. If they fail too, it differs from training's in "
             "how it prepares them, or in the model. If not, the data differs, or was memorised.",
@@ -139,6 +150,7 @@ def evaluation_fails(evidence: Evidence) -> Iterator[Finding]:
             step=end,
             evidence={"evaluation_loss": test.last.loss, "training_loss": samples.late_loss, "chance": chance},
         )
+        yield Measurement((test.last.loss or 0) / chance, finding)
 
 
 def _misses_its_own_mean(test: Evaluated) -> bool:

@@ -6,30 +6,40 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorlib.analysis.samples import review
+from tensorlib.core.selection import Threshold
 from tensorlib.core.text import listing, number, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, LIKELY, Finding
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement, first_fault
 from tensorlib.health.outcome import Outcome
-from tensorlib.health.rule import RuleKind, at_line, rule
+from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.samples import Evaluated, Samples
 from tensorlib.health.tensor_statistics import MissingData
 
+MISREAD_SHARE = Threshold("misread_share", 0.25)
 _LEAST_EPOCHS, _LEAST_SAMPLES = 1.5, 20
 _OTHER_SCALE = 3
-_RENAMING_GAIN = 0.25  # Renaming the classes must gain this much accuracy.
-_NEAR_TRAINING = 0.75  # It must also reach this share of training's accuracy.
+_NEAR_TRAINING = 0.75  # With its labels read rightly, an evaluation must reach this share of training's accuracy.
+_ONE_MAPPING = "Build the mapping from names to labels once, and use it for every split."
 
 
-@rule("label-mapping", RuleKind.CAUSE, "labels mean something else in evaluation", proof=proofs.Shown("confusion"))
-def label_mapping(evidence: Evidence) -> Iterator[Finding]:
-    """Measure how much accuracy an evaluation would gain if its labels were renamed one for one.
+@rule(
+    "label-mapping",
+    RuleKind.CAUSE,
+    "labels mean something else in evaluation",
+    signal="misread_share",
+    proof=proofs.Shown("confusion"),
+    thresholds=(MISREAD_SHARE,),
+)
+def label_mapping(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the share of an evaluation's score that is lost because its labels mean something else than training's.
 
     Class names differ between splits, many evaluated samples are of classes that training lacks or all have one label,
     renaming the labels would gain much accuracy, or predictions follow their targets on another scale. It needs a
     recording.
     """
-    samples = evidence.samples
+    samples, limit = evidence.samples, evidence.limits[MISREAD_SHARE]
     tests = [
         test
         for test in samples.require_evaluated(samples.held_out_as_fed)
@@ -37,13 +47,36 @@ def label_mapping(evidence: Evidence) -> Iterator[Finding]:
     ]
     if not tests:
         raise MissingData("a recording in which a model with one label for each sample is evaluated")
-    findings = (
-        (_in_other_units if test.split.info.target_kind == "number" else _renamed)(samples, test) for test in tests
-    )
-    yield from list(filter(None, findings))[:1]
+    yield from first_fault(measurement for test in tests for measurement in _misread(samples, test, limit))
 
 
-def _never_trained(samples: Samples, test: Evaluated) -> Finding | None:
+def _misread(samples: Samples, test: Evaluated, limit: float) -> Iterator[Measurement | None]:
+    kind = test.split.info.target_kind
+    if kind == "number":
+        yield _in_other_units(samples, test, limit)
+        return
+    yield _named_otherwise(samples, test)
+    if not test.last.passes:
+        yield _never_trained(samples, test, limit)
+    elif sum(count for _, _, count in review.confusions(test.split, test.last)) >= _LEAST_SAMPLES:
+        if kind == "class":
+            yield from (_never_trained(samples, test, limit), _all_alike(samples, test, limit))
+        yield _renamed(samples, test, limit)
+
+
+def _named_otherwise(samples: Samples, test: Evaluated) -> Measurement | None:
+    """Without predictions, each class counts for an equal part of the score."""
+    ours, theirs = samples.training.info.class_names, test.split.info.class_names
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    if not (differing := [label for label, (left, right) in pairs if left != right and right in ours]):
+        return None
+    label = differing[0]
+    message = f"The label {label} means {ours[label]!r} in training, and {theirs[label]!r} in {test.where}."
+    finding = samples.finding(test.split, message, _ONE_MAPPING, basis=EXACT, evidence={"classes": len(differing)})
+    return Measurement(len(differing) / len(theirs), finding)
+
+
+def _never_trained(samples: Samples, test: Evaluated, limit: float) -> Measurement | None:
     training, split = samples.training, test.split
     known, labels = np.unique(training.samples["label"]), split.samples["label"]
     is_new = np.isfinite(labels) & ~np.isin(labels, known)
@@ -52,99 +85,77 @@ def _never_trained(samples: Samples, test: Evaluated) -> Finding | None:
     has_come_round = training.samples["visits"].sum() > _LEAST_EPOCHS * distinct
     has_come_round |= any(scan.is_whole for scan in samples.evidence.training.dry_run.scans[:1])
     is_whole = has_come_round and training.info.class_count == split.info.class_count > 0
-    if training.info.target_kind != "class" or not is_whole or len(known) < 2 or is_new.mean() < _RENAMING_GAIN:
+    if training.info.target_kind != "class" or not is_whole or len(known) < 2 or not is_new.any():
         return None
-    return samples.finding(
+    finding = samples.finding(
         split,
-        f"{is_new.mean():.0%} of the samples of {split.name}{at_line(test.last.source)} are of classes that training "
-        f"never has: {listing([split.label_text(label) for label in np.unique(labels[is_new])], 4)}.",
+        f"{is_new.mean():.0%} of the samples of {test.where} are of classes that training never has: "
+        f"{listing([split.label_text(label) for label in np.unique(labels[is_new])], 4)}.",
         "Shuffle or stratify the data before you split it.",
         np.flatnonzero(is_new),
         basis=EXACT,
-        evidence={"share": is_new.mean()},
     )
+    return Measurement(is_new.mean(), finding, limit)
 
 
-def _all_alike(samples: Samples, test: Evaluated) -> Finding | None:
+def _all_alike(samples: Samples, test: Evaluated, limit: float) -> Measurement | None:
     """A folder without a subfolder for each class, or a test set without labels, gives every sample the same one."""
     split, labels = test.split, np.unique(test.split.samples["label"])
-    is_wrong = (test.last.accuracy or 0) < (samples.training_accuracy or 0) - _RENAMING_GAIN
-    if len(labels) > 1 or len(np.unique(review.usual_predictions(split))) < 2 or not is_wrong:
+    if len(labels) > 1 or len(np.unique(review.usual_predictions(split))) < 2:
         return None
     message = (
-        f"All {plural(len(split), 'sample')} of {split.name}{at_line(test.last.source)} have the label "
-        f"{split.label_text(labels[0])}, and the model takes them for several classes."
+        f"All {plural(len(split), 'sample')} of {test.where} have the label {split.label_text(labels[0])}, and the "
+        "model takes them for several classes."
     )
-    return samples.finding(split, message, "Check where that split's labels come from. Each class may need a folder.")
+    finding = samples.finding(
+        split, message, "Check where that split's labels come from. Each class may need a folder."
+    )
+    return Measurement((samples.training_accuracy or 0) - (test.last.accuracy or 0), finding, limit)
 
 
-def _in_other_units(samples: Samples, test: Evaluated) -> Finding | None:
-    """Predictions that follow their targets closely, on another scale, have missed a step of scaling."""
+def _in_other_units(samples: Samples, test: Evaluated, limit: float) -> Measurement | None:
+    """The score of a regression is the share of the variance that it explains, and a linear map gives the most."""
     labels, predictions = test.split.samples["label"], review.usual_predictions(test.split)
-    if (
-        len(labels) < _LEAST_SAMPLES
-        or not np.isfinite(labels + predictions).all()
-        or not (labels.std() and predictions.std())
-    ):
+    is_measurable = len(labels) >= _LEAST_SAMPLES and np.isfinite(labels + predictions).all()
+    if not (is_measurable and labels.std() and predictions.std()) or samples.evidence.outcome is not Outcome.GOOD:
         return None
-    correlation, error = np.corrcoef(labels, predictions)[0, 1], np.mean((labels - predictions) ** 2)
-    is_rescaled = not 1 / _OTHER_SCALE < labels.std() / predictions.std() < _OTHER_SCALE
-    has_learnt = samples.evidence.outcome is Outcome.GOOD
-    if correlation < _NEAR_TRAINING or error < labels.var() / 2 or not (is_rescaled and has_learnt):
+    correlation = np.corrcoef(labels, predictions)[0, 1]
+    if correlation < _NEAR_TRAINING or 1 / _OTHER_SCALE < labels.std() / predictions.std() < _OTHER_SCALE:
         return None
-    return samples.finding(
+    finding = samples.finding(
         test.split,
-        f"The predictions for {test.split.name}{at_line(test.last.source)} follow their targets (a correlation of "
-        f"{correlation:.2f}), but have a standard deviation of {number(predictions.std(), 3)} against "
-        f"{number(labels.std(), 3)}.",
+        f"The predictions for {test.where} follow their targets (a correlation of {correlation:.2f}), but have a "
+        f"standard deviation of {number(predictions.std(), 3)} against {number(labels.std(), 3)}.",
         "Undo the scaling of training's targets on the predictions, exactly once.",
         evidence={"correlation": correlation},
     )
+    explained = max(1 - np.mean((labels - predictions) ** 2) / labels.var(), 0)
+    return Measurement(correlation**2 - explained, finding, limit)
 
 
-def _renamed(samples: Samples, test: Evaluated) -> Finding | None:
-    split, advice = test.split, "Build the mapping from names to labels once, and use it for every split."
-    ours, theirs = samples.training.info.class_names, split.info.class_names
-    if differing := [
-        label for label, (left, right) in enumerate(zip(ours, theirs, strict=False)) if left != right and right in ours
-    ]:
-        label = differing[0]
-        message = (
-            f"The label {label} means {ours[label]!r} in training, and {theirs[label]!r} in "
-            f"{split.name}{at_line(test.last.source)}."
-        )
-        return samples.finding(split, message, advice, basis=EXACT, evidence={"classes": len(differing)})
-    if not test.last.passes:
-        return _never_trained(samples, test)
-    pairs = review.confusions(split, test.last)
-    if (total := sum(count for _, _, count in pairs)) < _LEAST_SAMPLES:
-        return None
-    is_by_sample = split.info.target_kind == "class"
-    if is_by_sample and (finding := _never_trained(samples, test) or _all_alike(samples, test)):
-        return finding
+def _renamed(samples: Samples, test: Evaluated, limit: float) -> Measurement | None:
+    pairs = review.confusions(test.split, test.last)
     mapping, hits, by_label = dict[int, int](), 0, Counter[int]()
     for label, predicted, count in pairs:
         by_label[label] += count
         if label not in mapping and predicted not in mapping.values():
             mapping[label], hits = predicted, hits + count
+    total = by_label.total()
     accuracy = sum(count for label, predicted, count in pairs if label == predicted) / total
     if test.last.pairs and test.last.accuracy is not None:  # Only the commonest pairs of tags or pixels are kept.
         accuracy, total = test.last.accuracy, max(total, test.last.targets)
-    renamed = hits / total
-    commonest = max(by_label.values()) / total
+    renamed, commonest = hits / total, max(by_label.values()) / total
     # Most tags and pixels are background, so a gain counts as a share of the rest, and must mend most errors.
-    gain = _RENAMING_GAIN if is_by_sample else max((1 - accuracy) * _NEAR_TRAINING, (1 - commonest) * _RENAMING_GAIN)
-    if (
-        renamed < max(accuracy + gain, _NEAR_TRAINING * (samples.training_accuracy or 1), commonest + gain / 2)
-        or not gain
-    ):
+    if test.split.info.target_kind != "class":
+        limit = max((1 - accuracy) * _NEAR_TRAINING, (1 - commonest) * limit)
+    if renamed < max(_NEAR_TRAINING * (samples.training_accuracy or 1), commonest + limit / 2):
         return None
     moves = [f"{label} as {predicted}" for label, predicted in mapping.items() if label != predicted]
-    return samples.finding(
-        split,
-        f"The accuracy on {split.name}{at_line(test.last.source)} is {accuracy:.0%}, and would be {renamed:.0%} with "
-        f"its labels renamed: the model reads {listing(moves, 4)}.",
-        advice,
-        basis=LIKELY,
+    finding = samples.finding(
+        test.split,
+        f"The accuracy on {test.where} is {accuracy:.0%}, and would be {renamed:.0%} with its labels renamed: the "
+        f"model reads {listing(moves, 4)}.",
+        _ONE_MAPPING,
         evidence={"accuracy": accuracy, "renamed_accuracy": renamed},
     )
+    return Measurement(renamed - accuracy, finding, limit)

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from tensorlib.core.selection import Threshold
+from tensorlib.core.text import at_line
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
-from tensorlib.health.rule import RuleKind, at_line, rule
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement, first_fault
+from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.samples import Evaluated, Samples
 from tensorlib.health.tensor_statistics import MissingData
 
@@ -18,11 +20,12 @@ _LEAST_TARGETS = 20
     "wrong-metric",
     RuleKind.CAUSE,
     "the metric doesn't measure the model's predictions",
+    signal="metric_gap",
     proof=proofs.Shown("confusion"),
     thresholds=(METRIC_GAP,),
 )
-def wrong_metric(evidence: Evidence) -> Iterator[Finding]:
-    """Check that each prediction meets its own target, and that the classes compared are the model's best.
+def wrong_metric(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the gap between the script's score of an evaluation and the model's real accuracy.
 
     An evaluation's predictions and targets are broadcast, the script counts far fewer as right than the model's best
     classes are, or the accuracy that it prints is far from the model's. Other metrics aren't checked. It needs a
@@ -32,11 +35,13 @@ def wrong_metric(evidence: Evidence) -> Iterator[Finding]:
     tests = [test for test in samples.require_evaluated() if test.last.targets or test.last.broadcast]
     if not tests:
         raise MissingData("a recording in which an evaluation's output is compared with its targets")
-    findings = (check(samples, test) for check in (_broadcast, _other_classes, _other_printed) for test in tests)
-    yield from list(filter(None, findings))[:1]
+    measurements = (
+        measure(samples, test) for measure in (_broadcast, _other_classes, _other_printed) for test in tests
+    )
+    yield from first_fault(gap._replace(least=evidence.limits[METRIC_GAP]) for gap in measurements if gap)
 
 
-def _broadcast(samples: Samples, test: Evaluated) -> Finding | None:
+def _broadcast(samples: Samples, test: Evaluated) -> Measurement | None:
     if test.last.broadcast is None:
         return None
     ours, theirs = ("×".join(map(str, shape)) or "one value" for shape in test.last.broadcast)
@@ -44,14 +49,13 @@ def _broadcast(samples: Samples, test: Evaluated) -> Finding | None:
         f"After the pass{at_line(test.last.source)}, predictions of {ours} are compared with targets of {theirs}. "
         "Broadcasting pairs them with other samples' targets."
     )
-    return samples.finding(test.split, message, "Give both the same shape before comparing them.", basis=EXACT)
+    finding = samples.finding(test.split, message, "Give both the same shape before comparing them.", basis=EXACT)
+    return Measurement(1, finding)
 
 
-def _other_classes(samples: Samples, test: Evaluated) -> Finding | None:
+def _other_classes(samples: Samples, test: Evaluated) -> Measurement:
     counted, likeliest = test.last.accuracy or 0, test.last.likeliest_accuracy or 0
-    if likeliest - counted < samples.evidence.limits[METRIC_GAP]:
-        return None
-    return samples.finding(
+    finding = samples.finding(
         test.split,
         f"After the pass{at_line(test.last.source)}, the script counts {counted:.0%} of the predictions as right. The "
         f"class that the model scores best is the sample's own label for {likeliest:.0%}.",
@@ -60,9 +64,10 @@ def _other_classes(samples: Samples, test: Evaluated) -> Finding | None:
         basis=EXACT,
         evidence={"accuracy": counted, "likeliest_accuracy": likeliest},
     )
+    return Measurement(likeliest - counted, finding)
 
 
-def _other_printed(samples: Samples, test: Evaluated) -> Finding | None:
+def _other_printed(samples: Samples, test: Evaluated) -> Measurement | None:
     """A script prints after its last evaluation of a step, and may print the results of any of that step's."""
     step, last = test.rounds[-1]
     ours, theirs = samples.training.info, test.split.info
@@ -73,9 +78,7 @@ def _other_printed(samples: Samples, test: Evaluated) -> Finding | None:
         return None
     accuracies = samples.accuracies_at(step)
     gap = min((printed.distance_to(accuracy) for printed in last.printed for accuracy in accuracies), default=0)
-    if gap < samples.evidence.limits[METRIC_GAP]:
-        return None
-    return samples.finding(
+    finding = samples.finding(
         test.split,
         f"After the pass{at_line(last.source)}, the script prints an accuracy of {last.printed[-1].value:g}. The "
         f"model is right on {last.accuracy:.0%} of those {last.targets:,} samples.",
@@ -84,3 +87,4 @@ def _other_printed(samples: Samples, test: Evaluated) -> Finding | None:
         basis=EXACT,
         evidence={"printed": last.printed[-1].value, "accuracy": last.accuracy},
     )
+    return Measurement(gap, finding)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -10,12 +9,12 @@ from tensorlib.analysis.samples import review
 from tensorlib.core.facts import InputStats
 from tensorlib.core.samples import Split
 from tensorlib.core.selection import Threshold
-from tensorlib.core.text import number
+from tensorlib.core.text import at_line, number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
+from tensorlib.health.measurement import MORE_THAN_HALF, Measurement, first_fault
 from tensorlib.health.outcome import LEAST_BATCH_SIZE
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
+from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.rules.data.input_scale import float_inputs, input_statistics
 from tensorlib.health.rules.evaluation import preparation
 from tensorlib.health.samples import Evaluated
@@ -34,11 +33,12 @@ _HARMLESS_LOSS_RATIO = 1.1  # An evaluation loss within this multiple of the tra
     "evaluation-mismatch",
     RuleKind.CAUSE,
     "evaluation inputs are prepared differently from training's",
+    signal="differing_share",
     proof=proofs.Shown("both-inputs", proofs.by("histogram")),
     thresholds=(MISMATCH_RATIO,),
 )
-def evaluation_mismatch(evidence: Evidence) -> Iterator[Finding]:
-    """Compare each later pass's inputs with training's: by channel, by feature and by their pattern of tokens.
+def evaluation_mismatch(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the share of a later pass's channels, features, pixels or rows that are prepared unlike training's.
 
     A later pass's inputs have another scale, order of channels, scaler, size, template or vocabulary than training's,
     and the model does worse on them; or they are augmented at random. It is a note for inputs that the model is then
@@ -52,19 +52,21 @@ def evaluation_mismatch(evidence: Evidence) -> Iterator[Finding]:
         if evidence.loss and evidence.loss.has_moving_target:
             tests = [test for test in tests if _is_beyond(samples.training, test.split)]
         ratio = evidence.limits[MISMATCH_RATIO]
-        differing = ((test, preparation.difference(samples, test, ratio)) for test in tests)
-        findings = [_excused(evidence, test, finding) for test, finding in differing if finding]
-        yield from sorted(findings, key=lambda finding: finding.severity == "note")[:1]
+        yield from first_fault(
+            _excused(evidence, test, fault) for test in tests for fault in preparation.difference(samples, test, ratio)
+        )
 
 
-def _excused(evidence: Evidence, test: Evaluated, finding: Finding) -> Finding:
+def _excused(evidence: Evidence, test: Evaluated, fault: Measurement) -> Measurement:
     """Make a note of a difference that the training is about."""
     wider = evidence.limits[MISMATCH_RATIO] ** _ANOMALY_EXPONENT
     if _is_adapted_to(evidence, test):
-        return replace(finding, severity="note", advice="The model is then trained on such inputs, so it may be meant.")
+        return fault.with_finding(
+            severity="note", advice="The model is then trained on such inputs, so it may be meant."
+        )
     if _reconstructs_its_input(evidence) and not preparation.difference(evidence.samples, test, wider):
-        return replace(finding, severity="note", advice="That is as it should be if they are anomalies.")
-    return finding
+        return fault.with_finding(severity="note", advice="That is as it should be if they are anomalies.")
+    return fault
 
 
 def _reconstructs_its_input(evidence: Evidence) -> bool:
@@ -96,7 +98,7 @@ def _is_beyond(training: Split, split: Split) -> bool:
     return bool(is_outside.mean((0, 1)).max() > _OUTSIDE_SHARE)
 
 
-def _by_batches(evidence: Evidence) -> Iterator[Finding]:
+def _by_batches(evidence: Evidence) -> Iterator[Measurement]:
     """Without a table of samples, compare the mean and the standard deviation of single batches."""
     trained = [stats for _, stats in float_inputs(evidence)]
     passes = evidence.training.by_module(lambda facts: facts.evaluations)
@@ -131,9 +133,9 @@ def _by_batches(evidence: Evidence) -> Iterator[Finding]:
     mismatched = [evaluation for evaluation in evaluations if differs(evaluation[1])]
     held_out, loss = evidence.evaluation_loss, evidence.loss
     does_as_well = held_out is not None and loss is not None and held_out.late <= _HARMLESS_LOSS_RATIO * loss.late
-    if len(mismatched) > len(evaluations) / 2 and std and not does_as_well and not (loss and loss.has_moving_target):
+    if mismatched and std and not does_as_well and not (loss and loss.has_moving_target):
         step, stats, line = mismatched[0]
-        yield warning(
+        finding = warning(
             trained[0].name,
             step,
             f"Evaluation inputs{at_line(line)} have a mean of {number(stats.mean, 3)} and a standard deviation of "
@@ -148,3 +150,4 @@ def _by_batches(evidence: Evidence) -> Iterator[Finding]:
                 "training_std": std,
             },
         )
+        yield Measurement(len(mismatched) / len(evaluations), finding, MORE_THAN_HALF)

@@ -8,8 +8,8 @@ from tensorlib.analysis.samples import review
 from tensorlib.core.selection import Threshold
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
-from tensorlib.health.rule import RuleKind, at_line, rule
+from tensorlib.health.measurement import Measurement
+from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.tensor_statistics import MissingData
 
 COMMONEST_SHARE = Threshold("commonest_share", 0.8)
@@ -20,11 +20,12 @@ _LEAST_RARE, _LEAST_RECALL = 5, 0.1
     "class-imbalance",
     RuleKind.CAUSE,
     "the model answers with the commonest class",
+    signal="missed_share",
     proof=proofs.Shown("confusion"),
     thresholds=(COMMONEST_SHARE,),
 )
-def class_imbalance(evidence: Evidence) -> Iterator[Finding]:
-    """Measure the commonest class's share of training, and how many samples of the others an evaluation finds.
+def class_imbalance(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the share of the other classes' samples that an evaluation takes for the commonest class.
 
     One class makes up most of training, and the model takes nine in ten of an evaluation's other samples for it. It
     needs a recording.
@@ -44,12 +45,13 @@ def class_imbalance(evidence: Evidence) -> Iterator[Finding]:
         and evidence.limits[COMMONEST_SHARE] <= share < 1
         and missed >= max(_LEAST_RARE, (1 - _LEAST_RECALL) * len(rare))
     ):
-        yield samples.finding(
+        finding = samples.finding(
             test.split,
             f"{share:.0%} of training's samples are of the class {test.split.label_text(commonest)}, and the model "
-            f"takes {missed:,} of the {len(rare):,} others in {test.split.name}{at_line(test.last.source)} for that "
+            f"takes {missed:,} of the {len(rare):,} others in {test.where} for that "
             "class too.",
             "Weight the loss by class, sample the rare classes more often, or move the threshold. Accuracy hides this.",
             rare,
             evidence={"share": share, "missed": missed, "rare": len(rare)},
         )
+        yield Measurement(missed / len(rare), finding)

@@ -9,11 +9,13 @@ import numpy as np
 from tensorlib.analysis.samples import from_files, review
 from tensorlib.core.samples import AS_LOADED
 from tensorlib.core.selection import Threshold
-from tensorlib.core.text import plural
+from tensorlib.core.text import at_line, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
-from tensorlib.health.rule import RuleKind, at_line, rule
+from tensorlib.health.finding import EXACT
+from tensorlib.health.loss_curve import STANDARD_ERRORS
+from tensorlib.health.measurement import Measurement, first_fault
+from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.rules.data.visits import is_continuous
 from tensorlib.health.samples import EVALUATION, HELD_OUT, Evaluated, Samples
 from tensorlib.health.tensor_statistics import MissingData
@@ -31,10 +33,11 @@ _NEAR_FOR_EACH_EXACT = 10  # A small discrete space has up to so many near copie
     "split-leak",
     RuleKind.CAUSE,
     "the model is evaluated on samples that it was trained on",
+    signal="leaked_share",
     proof=proofs.Shown("copies"),
     thresholds=(LEAKED_SHARE, NEAR_COPY_SHARE),
 )
-def split_leak(evidence: Evidence) -> Iterator[Finding]:
+def split_leak(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the share of evaluated samples that the same weights had been trained on, as they are or nearly so.
 
     Evaluated samples are copies or near copies of training's. It is a note for a few copies, for those that a small
@@ -51,8 +54,7 @@ def split_leak(evidence: Evidence) -> Iterator[Finding]:
         raise MissingData(EVALUATION)
     if (evidence.loss and evidence.loss.has_moving_target) or _is_transductive(evidence):
         raise MissingData("a fixed training set that leaves out the evaluated inputs, unlike an agent's or a graph's")
-    findings = filter(None, (find(samples, test) for find in (_leak, _near_leak) for test in tests))
-    yield from sorted(findings, key=lambda finding: finding.severity == "note")[:1]
+    yield from first_fault(measure(samples, test) for measure in (_leak, _near_leak) for test in tests)
 
 
 def _is_transductive(evidence: Evidence) -> bool:
@@ -85,7 +87,7 @@ def _is_no_test(samples: Samples, test: Evaluated) -> bool:
     return (is_in_use or not test.last.passes) and not _is_named_held_out(samples, test)
 
 
-def _leak(samples: Samples, test: Evaluated) -> Finding | None:
+def _leak(samples: Samples, test: Evaluated) -> Measurement | None:
     training, split = samples.training_like(test.split), test.split
     copies, is_ahead = _trained_before(review.copies_across(split, training)), training.info.scanned_at is not None
     rows, originals, share = copies.rows, copies.other_rows, len(copies.rows) / len(split)
@@ -104,16 +106,15 @@ def _leak(samples: Samples, test: Evaluated) -> Finding | None:
         if (training.samples["index"] >= 0).all()
         else 1
     )
-    is_chance = not (is_same_sample or is_continuous(training)) and share <= _CHANCE_MARGIN * by_chance + 3 / np.sqrt(
-        len(split)
-    ) * np.sqrt(by_chance)
+    most_by_chance = _CHANCE_MARGIN * by_chance + STANDARD_ERRORS * np.sqrt(by_chance / len(split))
+    is_chance = not (is_same_sample or is_continuous(training)) and share <= most_by_chance
     is_serious = (
         share >= samples.evidence.limits[LEAKED_SHARE] and len(rows) >= _LEAST_LEAKED and len(split) >= _LEAST_SAMPLES
     )
     is_meant = is_training_set or _is_no_test(samples, test)
     how = "are the very same entries of one data set as" if is_same_sample else "have exactly the inputs of"
     how, example = ("are copies of", text) if (text := _example_text(copies)) else (how, "")
-    return samples.finding(
+    finding = samples.finding(
         split,
         f"{len(rows):,} of the {plural(len(split), 'sample')} of {split.name.removesuffix(AS_LOADED)}"
         f"{at_line(test.last.source)} {how} samples that the model {'is' if is_ahead else 'had been'} trained on"
@@ -124,9 +125,10 @@ def _leak(samples: Samples, test: Evaluated) -> Finding | None:
         basis=EXACT,
         evidence={"leaked": len(rows), "samples": len(split)},
     )
+    return Measurement(share, finding)
 
 
-def _near_leak(samples: Samples, test: Evaluated) -> Finding | None:
+def _near_leak(samples: Samples, test: Evaluated) -> Measurement | None:
     training, split = samples.training_like(test.split), test.split
     copies = _trained_before(review.near_copies(split, training))
     count = len(copies.rows)
@@ -139,7 +141,7 @@ def _near_leak(samples: Samples, test: Evaluated) -> Finding | None:
     has_other_answers = kind != training.info.target_kind or (
         kind == "class" and copies.have_other_labels.mean() > 1 / 2
     )
-    return samples.finding(
+    finding = samples.finding(
         split,
         f"{count:,} of the {plural(copies.compared, 'sample')}{' compared' * bool(copies.skipped)} of "
         f"{split.name.removesuffix(AS_LOADED)}{at_line(test.last.source)} are near copies of training's"
@@ -152,6 +154,7 @@ def _near_leak(samples: Samples, test: Evaluated) -> Finding | None:
         exhibit="near-copies",
         evidence={"leaked": count, "samples": copies.compared},
     )
+    return Measurement(count / copies.compared, finding)
 
 
 def _example_text(copies: review.Copies) -> str:
@@ -160,7 +163,7 @@ def _example_text(copies: review.Copies) -> str:
     return f" For example, {copy} is {'like ' * copies.is_near}{original}." if is_named else ""
 
 
-def _leaks_among_files(samples: Samples) -> Iterator[Finding]:
+def _leaks_among_files(samples: Samples) -> Iterator[Measurement]:
     """Compare a data set's own folders or arrays, which no model has been given yet."""
     run = samples.evidence.run
     if run.listed_steps() or (has_copies := from_files.has_copies_of_training(run)) is None:
@@ -169,7 +172,7 @@ def _leaks_among_files(samples: Samples) -> Iterator[Finding]:
     for copies in (review.copies_across(split, splits[0]) for split in splits[1:]):
         if count := len(copies.rows):
             is_serious = count >= max(_LEAST_LEAKED, samples.evidence.limits[LEAKED_SHARE] * len(copies.split))
-            yield samples.finding(
+            finding = samples.finding(
                 copies.split,
                 f"{count:,} of the {plural(len(copies.split), 'sample')} of {copies.split.name} are copies of "
                 f"training's.{_example_text(copies)}",
@@ -182,6 +185,7 @@ def _leaks_among_files(samples: Samples) -> Iterator[Finding]:
                 exhibit="copies",
                 evidence={"leaked": count, "samples": len(copies.split)},
             )
+            yield Measurement(count / len(copies.split), finding)
 
 
 def _is_printed_as_held_out(samples: Samples, test: Evaluated) -> bool:

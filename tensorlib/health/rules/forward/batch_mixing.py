@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from tensorlib.core.facts import Dependence
 from tensorlib.core.roles_and_axes import Role
+from tensorlib.core.text import at_line
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
+from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.tensor_statistics import RECORDING, MissingData, NotProbed
 
 
@@ -19,9 +21,10 @@ def output_name(evidence: Evidence) -> str:
     "batch-mixing",
     RuleKind.CAUSE,
     "the model mixes the samples of a batch",
+    signal="affected",
     proof=proofs.Shown("mixing"),
 )
-def batch_mixing(evidence: Evidence) -> Iterator[Finding]:
+def batch_mixing(evidence: Evidence) -> Iterator[Measurement]:
     """Count the other samples of a batch that one sample's output depends on.
 
     One sample's output has a gradient at other samples. Graphs and similarity matrices are fine. It needs a recording.
@@ -54,7 +57,7 @@ def batch_mixing(evidence: Evidence) -> Iterator[Finding]:
         probe, mixing = mixed[0]
         suspect = probe.suspect
         advice = "Look for a view where a permute is meant, a missing batch_first, or a softmax or mean over axis 0."
-        yield warning(
+        finding = warning(
             f"activations/{suspect.layer}" if suspect and suspect.layer else output_name(evidence),
             evidence.training.audits[0].step,
             f"The samples of a batch affect each other: a sample's output depends on {mixing.affected:,} of the "
@@ -62,8 +65,9 @@ def batch_mixing(evidence: Evidence) -> Iterator[Finding]:
             f"Look at {suspect.what}{at_line(suspect.source)}." if suspect else advice,
             basis=EXACT,
             source=(suspect and suspect.source) or probe.source,
-            evidence={"affected": mixing.affected, "others": mixing.others},
+            evidence={"others": mixing.others},
         )
+        yield Measurement(mixing.affected, finding)
         return
     require_probe(probes, [probe for probe, _ in judged], f"{RECORDING} whose model could be probed")
 

@@ -2,17 +2,25 @@
 
 from collections.abc import Iterator
 
+from tensorlib.core.text import at_line
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
+from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.rules.forward.batch_mixing import output_name
 from tensorlib.health.tensor_statistics import RECORDING, MissingData
 
 
-@rule("result-dropped", RuleKind.CAUSE, "the result of a call is thrown away", proof=proofs.Shown("dropped"))
-def result_dropped(evidence: Evidence) -> Iterator[Finding]:
-    """List the calls that make a new tensor, and stand alone as statements.
+@rule(
+    "result-dropped",
+    RuleKind.CAUSE,
+    "the result of a call is thrown away",
+    signal="calls",
+    proof=proofs.Shown("dropped"),
+)
+def result_dropped(evidence: Evidence) -> Iterator[Measurement]:
+    """Count the calls that make a new tensor, and stand alone as statements.
 
     A line of your forward pass calls a function that makes a new tensor, such as `masked_fill`, and throws it away. It
     needs a recording.
@@ -20,8 +28,9 @@ def result_dropped(evidence: Evidence) -> Iterator[Finding]:
     passes = evidence.training.by_module(lambda facts: facts.operations)
     if not passes:
         raise MissingData(RECORDING)
-    for step, call in [(step, call) for step, _, operations in passes for call in operations.dropped][:1]:
-        yield warning(
+    calls = [(step, call) for step, _, operations in passes for call in operations.dropped]
+    for step, call in calls[:1]:
+        finding = warning(
             output_name(evidence),
             step,
             f"The {call.function}{at_line(call.source)} makes a new tensor, which is thrown away, so the call has no "
@@ -30,3 +39,4 @@ def result_dropped(evidence: Evidence) -> Iterator[Finding]:
             basis=EXACT,
             source=call.source,
         )
+        yield Measurement(len(calls), finding)

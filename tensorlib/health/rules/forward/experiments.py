@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from tensorlib.core.facts import Experiments
-from tensorlib.core.text import listing, number, plural
+from tensorlib.core.text import at_line, listing, number, plural
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import BASES, EXACT, Finding
 from tensorlib.health.measurement import Measurement
-from tensorlib.health.rule import at_line, warning
+from tensorlib.health.rule import warning
 
 _ON_PURPOSE = re.compile(r"(training\s*=|,)\s*True")
 
@@ -28,7 +28,7 @@ def _percent(share: float) -> str:
     return f"{number(100 * share, 2)}%"
 
 
-def unrepeatable(evidence: Evidence) -> Iterator[Finding]:
+def unrepeatable(evidence: Evidence) -> Iterator[Measurement]:
     for found in (found for found in _experiments(evidence) if found.repeat.change):
         repeat, source = found.repeat, found.source
         differ = f"Two evaluations of one input differ by {_percent(repeat.change)}"
@@ -43,7 +43,8 @@ def unrepeatable(evidence: Evidence) -> Iterator[Finding]:
             message = f"{differ}, as the model{at_line(source)} draws random numbers in eval mode."
             advice = "Unless it samples on purpose, add the noise only while self.training is true."
         is_a_slip = repeat.dropout is not None and not _ON_PURPOSE.search(evidence.training.line_at(source))
-        yield _finding(evidence, message, advice, is_a_slip, source=source, evidence={"change": repeat.change})
+        finding = _finding(evidence, message, advice, is_a_slip, source=source, evidence={"change": repeat.change})
+        yield Measurement(1, finding)
 
 
 def changed_by_padding(evidence: Evidence, limit: float) -> Iterator[Measurement]:
@@ -65,7 +66,7 @@ def changed_by_padding(evidence: Evidence, limit: float) -> Iterator[Measurement
         yield Measurement(effect.change, finding, limit)
 
 
-def unread_inputs(evidence: Evidence) -> Iterator[Finding]:
+def unread_inputs(evidence: Evidence) -> Iterator[Measurement]:
     for found in _experiments(evidence):
         if unread := [effect.name for effect in found.inputs if not effect.is_read]:
             finding = _finding(
@@ -78,10 +79,9 @@ def unread_inputs(evidence: Evidence) -> Iterator[Finding]:
                 evidence={"change": 0},
             )
             # A model that reads none of its inputs may have died during the steps, of another cause.
-            is_constant = len(unread) == len(found.inputs)
-            yield (
-                replace(finding, basis=BASES[-1], step=evidence.training.dry_run.steps - 1) if is_constant else finding
-            )
+            if len(unread) == len(found.inputs):
+                finding = replace(finding, basis=BASES[-1], step=evidence.training.dry_run.steps - 1)
+            yield Measurement(len(unread) / len(found.inputs), finding)
 
 
 def lost_in_a_round_trip(evidence: Evidence) -> Iterator[Measurement]:

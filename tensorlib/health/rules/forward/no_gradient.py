@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensorlib.core.facts import ParameterStats
+from tensorlib.core.text import at_line
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.outcome import Outcome
-from tensorlib.health.rule import RuleKind, at_line, parameters_text, rule, warning
+from tensorlib.health.rule import RuleKind, parameters_text, rule, warning
 from tensorlib.health.tensor_statistics import LEAST_SAVES, NotProbed
 from tensorlib.health.training import Audit
 from tensorlib.semantics.names import is_an_optional_head
@@ -23,10 +25,11 @@ def weights_first(parameters: Mapping[str, ParameterStats]) -> list[str]:
     "cut-off",
     RuleKind.CAUSE,
     "gradients don't reach some of the layers",
+    signal="parameters",
     proof=proofs.by("updates"),
 )
-def cut_off(evidence: Evidence) -> Iterator[Finding]:
-    """Find trainable parameters that affect the output but are missing from the autograd graph.
+def cut_off(evidence: Evidence) -> Iterator[Measurement]:
+    """Count the trainable parameters that get no gradient.
 
     The output depends on a trainable parameter that no gradient reaches, every weight's gradient is exactly 0, or a
     model that does badly never uses some of its layers. A pooler, an auxiliary head or a part in eval mode gets a note.
@@ -59,7 +62,7 @@ def cut_off(evidence: Evidence) -> Iterator[Finding]:
         advice = "Look for detach(), .data, no_grad, item() or a conversion to NumPy between these layers and the loss"
         if not cut.has_gradients:
             advice = f"They run under no_grad{at_line(cut.source)}. Move them out of that block"
-        yield warning(
+        finding = warning(
             names[0],
             step if reached else audits[0].step,
             f"No gradient reaches {parameters_text(names)}. The model's output depends on that part, and it is meant "
@@ -69,13 +72,14 @@ def cut_off(evidence: Evidence) -> Iterator[Finding]:
             others=names[1:],
             basis=EXACT,
             source=cut.source,
-            evidence={"parameters": len(names), "values": sum(stats.count for stats in lost.values())},
+            evidence={"values": sum(stats.count for stats in lost.values())},
         )
+        yield Measurement(len(names), finding)
         return
     yield from filter(None, [_always_zero(audits) or _unused(evidence, audits)])
 
 
-def _unused(evidence: Evidence, audits: Sequence[Audit]) -> Finding | None:
+def _unused(evidence: Evidence, audits: Sequence[Audit]) -> Measurement | None:
     """A model may keep a part for another task or stage, so this warns only if it does badly without that part."""
     last = audits[-1]
     reached = {name for audit in audits for name, stats in audit.parameters.items() if stats.gradient is not None}
@@ -94,18 +98,19 @@ def _unused(evidence: Evidence, audits: Sequence[Audit]) -> Finding | None:
     if not (evidence.learning.underfits or evidence.outcome is Outcome.GOOD):
         return None
     names = weights_first(idle)
-    return warning(
+    finding = warning(
         names[0],
         audits[0].step,
         f"The optimizer holds {parameters_text(names)}, and the loss never depends on that part of the model.",
         "Check that forward calls those layers, and that it uses their results.",
         "warning" if evidence.learning.underfits else "note",
         others=names[1:],
-        evidence={"parameters": len(names), "values": values},
+        evidence={"values": values},
     )
+    return Measurement(len(names), finding)
 
 
-def _always_zero(audits: Sequence[Audit]) -> Finding | None:
+def _always_zero(audits: Sequence[Audit]) -> Measurement | None:
     """A graph may lead back to the weights through a factor of zero, or through two parts that cancel."""
     matrices = {name: stats for name, stats in audits[-1].parameters.items() if stats.is_matrix}
     names = [
@@ -113,7 +118,7 @@ def _always_zero(audits: Sequence[Audit]) -> Finding | None:
     ]
     if len(audits) < LEAST_SAVES or len(names) < len(matrices) or not names:
         return None
-    return warning(
+    finding = warning(
         names[0],
         audits[0].step,
         f"The gradients of {parameters_text(names)} are exactly 0 from the first step to step {audits[-1].step:,}, "
@@ -121,5 +126,5 @@ def _always_zero(audits: Sequence[Audit]) -> Finding | None:
         "Look for a factor of 0 in the loss, for round, sign or argmax, and for terms that cancel, as in the "
         "log_prob of an rsample.",
         others=names[1:],
-        evidence={"parameters": len(names)},
     )
+    return Measurement(len(names), finding)

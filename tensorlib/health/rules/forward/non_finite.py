@@ -13,6 +13,7 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import listing, number, plural
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, LIKELY, Finding
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.non_finite_steps import NonFiniteSpan
 from tensorlib.health.proofs import Proof
 from tensorlib.health.rule import RuleKind, merged, rule, tensor_finding, warning
@@ -52,12 +53,13 @@ def _first_non_finite_proof(finding: Finding, tensor: Tensor) -> Proof:
     "non-finite",
     RuleKind.CAUSE,
     "values stop being finite",
+    signal="non_finite",
     advice="Look at the operation that makes this tensor: a log or square root of zero or less, a division by zero, "
     "or an overflow. If it is a weight, look at the update before.",
     proof=_first_non_finite_proof,
 )
-def non_finite(evidence: Evidence) -> Iterator[Finding]:
-    """Find the first tensor or logged value that is NaN or infinite.
+def non_finite(evidence: Evidence) -> Iterator[Measurement]:
+    """Count the values that are NaN or infinite in the first tensor, curve or data set that has any.
 
     NaN or infinity appears, other than in a −∞ mask or as holes in a target. It names the operation and its line, or
     the sample and feature, or else the first tensor. It is a note if only gradients overflow, and the run recovers or
@@ -71,7 +73,7 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
         first = in_computation_order(recovered[0])[0]
         steps = listing([group[0].step for group in recovered], 5)
         message = f"Only gradients overflow, at step {steps}, and the run recovers. That is normal under loss scaling."
-        yield tensor_finding("note", first, message)
+        yield Measurement(_count(evidence[first]), tensor_finding("note", first, message))
     if lasting:
         first = in_computation_order(lasting[0])[0]
         others = len({tensor.name for group in lasting for tensor in group} - {first.name})
@@ -82,20 +84,20 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
         )
         # A broken input or weight comes before any operation.
         if culprit and first.role not in (Role.INPUT, Role.TARGET, Role.WEIGHT, Role.BIAS):
-            yield _operation_finding(culprit, first, lasting[0], evidence, others)
+            yield _made_by_an_operation(culprit, first, lasting[0], evidence, others)
             return
         summary = evidence[first]
         finding = tensor_finding(
             "error", first, _first_appears(first, summary, others), _channels(first), evidence=_counts(summary)
         )
         if first.role not in (Role.INPUT, Role.TARGET):
-            yield finding
+            yield Measurement(_count(summary), finding)
         elif not in_the_data:
-            yield _in_the_data(finding, first)
+            yield Measurement(_count(summary), _in_the_data(finding, first))
 
 
-def _in_the_log(spans: Sequence[NonFiniteSpan]) -> Iterator[Finding]:
-    findings: dict[str, list[Finding]] = {"error": [], "note": []}
+def _in_the_log(spans: Sequence[NonFiniteSpan]) -> Iterator[Measurement]:
+    by_severity: dict[str, list[Measurement]] = {"error": [], "note": []}
     for span in spans:
         what = "NaN" if math.isnan(span.value) else "infinite"
         message = f"The logged {span.name} is {what} at step {span.step:,}"
@@ -115,12 +117,17 @@ def _in_the_log(spans: Sequence[NonFiniteSpan]) -> Iterator[Finding]:
                 else "A metric is often undefined for a class that has no samples."
             )
         severity = "error" if span.is_fatal or span.is_loss else "note"
-        numbers = {"non_finite": span.count, "values": span.total}
-        findings[severity].append(
-            warning(span.name, span.step, message, advice, severity, mode=span.mode, evidence=numbers)
+        finding = warning(
+            span.name, span.step, message, advice, severity, mode=span.mode, evidence={"values": span.total}
         )
-    for group in findings.values():
+        by_severity[severity].append(Measurement(span.count, finding))
+    for group in by_severity.values():
         yield from merged(group, "curve")
+
+
+def _count(summary: Summary) -> float:
+    """A saved reduction shows that some values aren't finite, but not how many."""
+    return summary.non_finite if summary.counted else math.nan
 
 
 def _counts(summary: Summary) -> dict[str, float]:
@@ -149,9 +156,9 @@ def _in_the_data(finding: Finding, tensor: Tensor) -> Finding:
     )
 
 
-def _operation_finding(
+def _made_by_an_operation(
     culprit: Culprit, first: Tensor, broken: Sequence[Tensor], evidence: Evidence, others: int
-) -> Finding:
+) -> Measurement:
     """Report the operation that made the first non-finite value, which may precede the first saved one."""
     module, source, is_forward = culprit.module, culprit.source, culprit.direction == "forward"
     module_outputs = [tensor for tensor in broken if tensor.name == f"activations/{module}"]
@@ -185,7 +192,7 @@ def _operation_finding(
             "It overflows float16, which ends at 65,504. Do it in float32 or bfloat16, or scale its operands down "
             "first."
         )
-    return tensor_finding(
+    finding = tensor_finding(
         "error",
         tensor,
         " ".join(filter(None, sentences)),
@@ -199,6 +206,7 @@ def _operation_finding(
         evidence=_counts(evidence[tensor]),
         exhibit="culprit" if tensor.is_scalar else None,
     )
+    return Measurement(_count(evidence[tensor]), finding)
 
 
 def _first_appears(tensor: Tensor, summary: Summary, others: int) -> str:

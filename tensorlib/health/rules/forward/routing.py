@@ -9,7 +9,7 @@ from tensorlib.core.selection import Threshold
 from tensorlib.core.text import listing, number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.tensor_statistics import LEAST_SAVES, RECORDING, MissingData
 from tensorlib.reduce import reductions
@@ -31,10 +31,11 @@ _LEAST_IDLE_STEPS = 20
     "attention-collapse",
     RuleKind.CAUSE,
     "attention logits are far too large",
+    signal="largest_logit",
     proof=proofs.by("grid"),
     thresholds=(ATTENTION_LOGIT,),
 )
-def attention_collapse(evidence: Evidence) -> Iterator[Finding]:
+def attention_collapse(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the largest attention logit.
 
     The largest attention logit grows fivefold and passes the threshold. With random weights, it also fires if that
@@ -60,7 +61,7 @@ def attention_collapse(evidence: Evidence) -> Iterator[Finding]:
     )
     if not began_high and (peak < limit or peak < _LEAST_LOGIT_GROWTH * start):
         return
-    yield warning(
+    finding = warning(
         name,
         peaks[0][0] if began_high else next(step for step, _, value in peaks if value >= limit),
         f"The largest logit of {name} is {number(peak, 3)} at step {step:,}. It began at {number(start, 3)}, where "
@@ -68,8 +69,9 @@ def attention_collapse(evidence: Evidence) -> Iterator[Finding]:
         "Divide the scores by sqrt(head_dim), and check the size of what goes in."
         if began_high
         else "Check that the scores are divided by sqrt(head_dim), or normalise queries and keys.",
-        evidence={"largest_logit": peak, "first_largest_logit": start},
+        evidence={"first_largest_logit": start},
     )
+    yield Measurement(peak, finding)
 
 
 def _gradients_of_experts(evidence: Evidence) -> dict[str, dict[int, dict[int, float]]]:
@@ -106,11 +108,12 @@ def _gradients_of_experts(evidence: Evidence) -> dict[str, dict[int, dict[int, f
     "router-collapse",
     RuleKind.CAUSE,
     "a few experts get every token",
+    signal="idle_experts",
     proof=proofs.by("updates"),
     thresholds=(IDLE_EXPERTS,),
 )
-def router_collapse(evidence: Evidence) -> Iterator[Finding]:
-    """Measure the share of a layer's experts that get no gradient.
+def router_collapse(evidence: Evidence) -> Iterator[Measurement]:
+    """Count a layer's experts that get no gradient.
 
     A large share of the experts gets no gradient in the second half of the run. It needs gradients of layers named
     `expert`.
@@ -143,13 +146,14 @@ def router_collapse(evidence: Evidence) -> Iterator[Finding]:
                 for series in evidence.series(Role.WEIGHT)
                 if expert_of(series[0].name) in [(layer, expert) for expert in idle]
             ]
-            yield warning(
+            finding = warning(
                 (names or [layer])[0],
                 first,
                 f"{len(idle)} of the {count} experts of {layer} get no gradient from step {first:,} on: "
                 f"{listing(sorted(idle))}.",
                 "Add a load-balancing term to the loss that backward is called on, or noise to the router.",
                 others=names[1:],
-                evidence={"idle_experts": len(idle), "experts": count},
+                evidence={"experts": count},
             )
+            yield Measurement(len(idle), finding)
             return

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from tensorlib.core.text import plural
+from tensorlib.core.text import at_line, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.outcome import Outcome
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
+from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.rules.forward import experiments
 from tensorlib.health.rules.forward.batch_mixing import output_name
 from tensorlib.health.tensor_statistics import RECORDING, MissingData
@@ -15,9 +16,15 @@ from tensorlib.health.tensor_statistics import RECORDING, MissingData
 _SEQUENCES = f"{RECORDING} of a model of sequences that could be probed"
 
 
-@rule("unread-input", RuleKind.CAUSE, "the output ignores an input, or most of one", proof=proofs.Shown("reading"))
-def unread_input(evidence: Evidence) -> Iterator[Finding]:
-    """Count the positions of a sequence at which its output has a gradient, and the inputs that change nothing.
+@rule(
+    "unread-input",
+    RuleKind.CAUSE,
+    "the output ignores an input, or most of one",
+    signal="unread_share",
+    proof=proofs.Shown("reading"),
+)
+def unread_input(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the share of the inputs, or of a sequence's positions, that the output doesn't depend on.
 
     In a test, an input changes no output. Or the one output for a sequence has a gradient at half of its real positions
     or fewer, in one piece or two. It is a note if it reads several, and the model learns. It needs a recording.
@@ -35,7 +42,7 @@ def unread_input(evidence: Evidence) -> Iterator[Finding]:
             continue
         spans = [f"{first:,}" if first == last else f"{first:,} to {last:,}" for first, last in reading.spans]
         where = f" ({' and '.join(spans)})" if spans else ""
-        yield warning(
+        finding = warning(
             output_name(evidence),
             evidence.training.audits[0].step,
             f"The output for a sequence{at_line(source)} depends on only {reading.read:,} of its "
@@ -48,6 +55,7 @@ def unread_input(evidence: Evidence) -> Iterator[Finding]:
             source=source,
             evidence={"read": reading.read, "length": reading.length},
         )
+        yield Measurement(1 - reading.read / reading.length, finding)
         return
 
 
@@ -55,10 +63,11 @@ def unread_input(evidence: Evidence) -> Iterator[Finding]:
     "position-encoding",
     RuleKind.CAUSE,
     "positions are encoded along the batch",
+    signal="positions",
     proof=proofs.Shown("position-table"),
 )
-def position_encoding(evidence: Evidence) -> Iterator[Finding]:
-    """Compare the axis along which a table of positions is added with the one whose entries are independent.
+def position_encoding(evidence: Evidence) -> Iterator[Measurement]:
+    """Count the positions of a sample that get one and the same row of a table of positions.
 
     A table of the model's is added with one row for each sample, rather than for each position. It needs a recording.
     """
@@ -68,7 +77,7 @@ def position_encoding(evidence: Evidence) -> Iterator[Finding]:
     for probe in probes:
         batch_sizes = {mixing.others + 1 for mixing in probe.mixing if not mixing.affected}
         if (table := probe.position_table) and batch_sizes == {table.rows} != {table.repeats}:
-            yield warning(
+            finding = warning(
                 output_name(evidence),
                 evidence.training.audits[0].step,
                 f"The table that is added{at_line(table.source)} gives one row to each of the batch's "
@@ -76,6 +85,7 @@ def position_encoding(evidence: Evidence) -> Iterator[Finding]:
                 "Slice the table by the sequence's length, and add it along that axis. See whether the batch is first.",
                 basis=EXACT,
                 source=table.source,
-                evidence={"rows": table.rows, "positions": table.repeats},
+                evidence={"rows": table.rows},
             )
+            yield Measurement(table.repeats, finding)
             return

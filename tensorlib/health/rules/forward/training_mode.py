@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from tensorlib.core.text import listing, plural
+from tensorlib.core.text import at_line, listing, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, Finding
-from tensorlib.health.measurement import MORE_THAN_HALF, Measurement, judged
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
-from tensorlib.health.rules.forward import experiments
+from tensorlib.health.measurement import MORE_THAN_HALF, Measurement, first_fault
+from tensorlib.health.rule import RuleKind, rule, warning
+from tensorlib.health.rules.forward.experiments import unrepeatable
 
 _MOST_PASSES = MORE_THAN_HALF  # A first look at the untrained model, or an update of batch norm, is in the minority.
 
@@ -18,9 +18,10 @@ _MOST_PASSES = MORE_THAN_HALF  # A first look at the untrained model, or an upda
     "wrong-mode",
     RuleKind.CAUSE,
     "dropout or batch norm runs in the wrong mode",
+    signal="wrong_mode_share",
     proof=proofs.Shown("modes"),
 )
-def wrong_mode(evidence: Evidence) -> Iterator[Finding]:
+def wrong_mode(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the share of the steps, or of the evaluations, in which dropout or batch norm is in the wrong mode.
 
     Dropout or batch norm is trained in eval mode, or evaluated in training mode. A norm that is frozen on its own is
@@ -28,9 +29,9 @@ def wrong_mode(evidence: Evidence) -> Iterator[Finding]:
     """
     evidence.audits(with_parameters=False)
     if not evidence.training.is_adversarial:
-        evaluations = _evaluated_in_training_mode, _copy_in_training_mode, _unmarked_evaluation, _unrepeatable
+        evaluations = _evaluated_in_training_mode, _copy_in_training_mode, _unmarked_evaluation, unrepeatable
         for measures in [_trained_in_eval_mode], evaluations:
-            yield from judged(chain.from_iterable(measure(evidence) for measure in measures), "wrong_mode_share")
+            yield from first_fault(chain.from_iterable(measure(evidence) for measure in measures))
 
 
 def _finding(
@@ -154,10 +155,6 @@ def _unmarked_evaluation(evidence: Evidence) -> Iterator[Measurement]:
         )
         advice = "Call model.eval() before evaluating, and evaluate under torch.no_grad()."
         yield Measurement(1, _finding(step, evaluation.source, message, advice))
-
-
-def _unrepeatable(evidence: Evidence) -> Iterator[Measurement]:
-    return (Measurement(1, finding) for finding in experiments.unrepeatable(evidence))
 
 
 def _is_sampled_repeatedly(evidence: Evidence, source: str | None) -> bool:

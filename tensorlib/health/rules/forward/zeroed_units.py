@@ -6,12 +6,13 @@ from itertools import pairwise
 from tensorlib.core.facts import Dropout
 from tensorlib.core.roles_and_axes import Role
 from tensorlib.core.selection import Threshold
-from tensorlib.core.text import listing
+from tensorlib.core.text import at_line, listing
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, LIKELY, Finding
+from tensorlib.health.finding import EXACT, LIKELY
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.outcome import Outcome
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
+from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.tensor_statistics import RECORDING, MissingData
 from tensorlib.semantics.name_hints import is_dropout_output
 from tensorlib.semantics.network import layer_name
@@ -25,10 +26,11 @@ _LEAST_VALUES = 100
     "dropout",
     RuleKind.CAUSE,
     "dropout removes nearly everything",
+    signal="p",
     proof=proofs.by("histogram"),
     thresholds=(DROPOUT_HIGH,),
 )
-def dropout(evidence: Evidence) -> Iterator[Finding]:
+def dropout(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the dropout probability.
 
     Dropout's probability reaches the threshold, or comes within 0.1 of it in a run that learns little. It needs a
@@ -42,7 +44,7 @@ def dropout(evidence: Evidence) -> Iterator[Finding]:
     if high := [(step, call) for step, call in calls if call.p >= limit]:
         step, worst = max(high, key=lambda pair: pair[1].p)
         layers = list(dict.fromkeys(call.layer for _, call in high if call.layer))
-        yield warning(
+        finding = warning(
             f"activations/{worst.layer}" if worst.layer else "loss",
             step,
             f"Dropout zeroes {worst.p:.0%} of the "
@@ -50,8 +52,8 @@ def dropout(evidence: Evidence) -> Iterator[Finding]:
             f"In PyTorch, p is the share to drop, not the share to keep. You may have meant {1 - worst.p:.2g}.",
             basis=EXACT if probes else LIKELY,
             source=worst.source,
-            evidence={"p": worst.p},
         )
+        yield Measurement(worst.p, finding)
 
 
 def _zeroed_shares(evidence: Evidence) -> Iterator[tuple[int, Dropout]]:

@@ -12,7 +12,7 @@ from tensorlib.core.selection import Threshold
 from tensorlib.core.tensor import Tensor
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import NotJudged, RuleKind, merged, rule, since, tensor_finding
 from tensorlib.health.tensor_statistics import Series, lasting
 from tensorlib.reduce import reductions
@@ -59,12 +59,13 @@ def _outputs_of(evidence: Evidence, *functions: str) -> list[Series]:
     "dead-units",
     RuleKind.MECHANISM,
     "most units of a layer are dead",
+    signal="dead_share",
     advice="Their inputs are always negative. Look at the layer's bias and at the size of its inputs; "
     "normalisation or a leaky activation keeps them alive.",
     proof=proofs.by_silent_channels,
     thresholds=(DEAD_UNITS_SHARE, ACTIVE_SHARE),
 )
-def dead_units(evidence: Evidence) -> Iterator[Finding | NotJudged]:
+def dead_units(evidence: Evidence) -> Iterator[Measurement | NotJudged]:
     """Measure the share of a ReLU's channels that are almost never active.
 
     Most of a ReLU's channels are hardly ever active at the end. If one save has fewer than 32 values for each channel,
@@ -91,9 +92,8 @@ def dead_units(evidence: Evidence) -> Iterator[Finding | NotJudged]:
                 f"{limits[ACTIVE_SHARE]:.0%} "
                 f"of samples and positions{since(first)} (limit {limits[DEAD_UNITS_SHARE]:.0%} of channels)."
             )
-            yield tensor_finding(
-                "warning", first, message, np.flatnonzero(dead).tolist(), evidence={"dead_share": dead.mean()}
-            )
+            finding = tensor_finding("warning", first, message, np.flatnonzero(dead).tolist())
+            yield Measurement(dead.mean(), finding)
 
 
 def _silent(tensors: Series, active_share: float) -> Array:
@@ -107,11 +107,12 @@ def _silent(tensors: Series, active_share: float) -> Array:
     "saturated",
     RuleKind.MECHANISM,
     "a layer is saturated",
+    signal="saturated_share",
     advice="Its inputs are too large, so little gradient passes. Initialise smaller, or normalise before it.",
     proof=proofs.by("histogram"),
     thresholds=(SATURATED_SHARE, SATURATION_MARGIN),
 )
-def saturated(evidence: Evidence) -> Iterator[Finding]:
+def saturated(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the share of a tanh's or sigmoid's outputs that lie at its bounds.
 
     Most outputs of a tanh or sigmoid are at its bounds. A model's final sigmoid doesn't count. It needs layer outputs.
@@ -133,7 +134,8 @@ def saturated(evidence: Evidence) -> Iterator[Finding]:
                 f"{share(series[-1]):.0%} of {series[-1].label} is within {limits[SATURATION_MARGIN]:.0%} of its bounds"
                 f"{since(tail[0])} (limit {limits[SATURATED_SHARE]:.0%})."
             )
-            yield tensor_finding("warning", tail[0], message, evidence={"saturated_share": share(series[-1])})
+            finding = tensor_finding("warning", tail[0], message)
+            yield Measurement(share(series[-1]), finding)
 
 
 def _exceeds(measure: Callable[[Tensor], float], limit: float, tensor: Tensor) -> bool:
@@ -149,24 +151,24 @@ def _share_outside(span: tuple[float, float], tensor: Tensor) -> float:
     "all-zero",
     RuleKind.MECHANISM,
     "a layer passes nothing on",
+    signal="saves",
     advice="Nothing passes here. Look for a mask or a factor of zero, dead units, or a layer that starts at zero.",
     proof=proofs.by("over-steps"),
 )
-def all_zero(evidence: Evidence) -> Iterator[Finding]:
-    """Find activations and gradients whose norm stays zero.
+def all_zero(evidence: Evidence) -> Iterator[Measurement]:
+    """Count the last saves at which an activation or a gradient is zero throughout.
 
     An activation or a weight's gradient ends up zero throughout. It needs layer outputs or gradients.
     """
     outputs = [series for series in evidence.series(Role.ACTIVATION) if evidence[series[0]].count]
     evidence.needs(outputs + evidence.weight_gradients, "activations or gradients")
     for noun, candidates in (("output", outputs), ("gradient", evidence.weight_gradients)):
-        findings = []
+        measurements = []
         for series in candidates:
             tail = lasting(series, lambda tensor: evidence[tensor].max_abs == 0 or evidence[tensor].norm == 0)
             # Behind a layer that starts at zero, there is nothing at first by design.
             is_only_the_start = len(series) == 1 and series[0].step == 0 and evidence.loss is not None
             if len(tail) >= min(len(series), 2) and not is_only_the_start:
-                findings.append(
-                    tensor_finding("warning", tail[0], f"{tail[0].label} is zero throughout{since(tail[0])}.")
-                )
-        yield from merged(findings, noun)
+                finding = tensor_finding("warning", tail[0], f"{tail[0].label} is zero throughout{since(tail[0])}.")
+                measurements.append(Measurement(len(tail), finding))
+        yield from merged(measurements, noun)

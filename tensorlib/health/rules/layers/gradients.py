@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import RuleKind, merged, rule, since, tensor_finding
 from tensorlib.health.tensor_statistics import LEAST_SAVES, lasting
 from tensorlib.semantics.name_hints import is_a_query_or_key
@@ -50,12 +49,13 @@ def _has_converged(evidence: Evidence) -> bool:
     "vanishing-gradient",
     RuleKind.MECHANISM,
     "gradients vanish",
+    signal="typical_size",
     advice="The layer hardly learns. Look for saturating activations or small weights after it; "
     "add normalisation or residual connections.",
     proof=proofs.by("over-steps", magnitudes=True),
     thresholds=(VANISHING_GRADIENT, VANISHING_RATIO),
 )
-def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
+def vanishing_gradient(evidence: Evidence) -> Iterator[Measurement]:
     """Measure a weight gradient's mean absolute value, alone and against the largest layer's.
 
     A weight's mean absolute gradient stays tiny, or tiny beside the largest layer's, and the loss hasn't converged. It
@@ -74,7 +74,7 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
     def limit(tensor: Tensor) -> float:
         return max(limits[VANISHING_GRADIENT], limits[VANISHING_RATIO] * largest[tensor.step])
 
-    findings = []
+    measurements = []
     for series in gradients:
         tail = lasting(series, lambda tensor: 0 < _mean_magnitude(evidence[tensor]) < limit(tensor))
         if len(tail) >= min(len(series), LEAST_SAVES):
@@ -83,25 +83,25 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
                 f"{last.label} stays tiny{since(tail[0])}: its typical size is "
                 f"{number(_mean_magnitude(evidence[last]), 2)}, below {number(limit(last), 2)}."
             )
-            findings.append(
-                tensor_finding("warning", tail[0], message, evidence={"typical_size": _mean_magnitude(evidence[last])})
-            )
+            finding = tensor_finding("warning", tail[0], message)
+            measurements.append(Measurement(_mean_magnitude(evidence[last]), finding))
     # The gradients of queries and keys are products of each other, and so start tiny while the rest gets through.
-    is_of_scores = all(is_a_query_or_key(finding.name) for finding in findings)
+    is_of_scores = all(is_a_query_or_key(measurement.finding.name) for measurement in measurements)
     advice = "That is usual while attention is still uniform. It matters only if the loss stays high."
-    for finding in merged(findings, "gradient"):
-        yield replace(finding, severity="note", advice=advice) if is_of_scores else finding
+    for earliest in merged(measurements, "gradient"):
+        yield earliest.with_finding(severity="note", advice=advice) if is_of_scores else earliest
 
 
 @rule(
     "exploding-gradient",
     RuleKind.MECHANISM,
     "gradients explode",
+    signal="growth",
     advice="Clip the gradients, and look for an unbounded term in the loss.",
     proof=proofs.by("over-steps", magnitudes=True),
     thresholds=(EXPLODING_GROWTH,),
 )
-def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
+def exploding_gradient(evidence: Evidence) -> Iterator[Measurement]:
     """Measure how much a weight gradient's norm grows from its first value.
 
     A gradient's norm grows to many times its first value, and to ten times the first value of any layer. It needs
@@ -111,7 +111,7 @@ def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
     gradients = evidence.needs(measured, "the gradients of weights", 2)
     # The first two saves count, since a layer behind a zero-initialised one has no gradient at first.
     early = [next((norm for tensor in series[:2] if (norm := evidence[tensor].norm)), 0.0) for series in gradients]
-    findings = []
+    measurements = []
     for series, level in zip(gradients, early, strict=True):
         # A gradient that only catches up with the other layers' isn't exploding.
         limit = max(evidence.limits[EXPLODING_GROWTH] * level, _PEER_MARGIN * max(early))
@@ -121,5 +121,6 @@ def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
                 f"The norm of {first.label} grows from {number(level, 2)} to {number(norm, 2)} by step {first.step:,}: "
                 f"{number(norm / level, 2)} times (limit {number(evidence.limits[EXPLODING_GROWTH])})."
             )
-            findings.append(tensor_finding("warning", first, message, evidence={"first_norm": level, "norm": norm}))
-    yield from merged(findings, "gradient")
+            finding = tensor_finding("warning", first, message, evidence={"first_norm": level, "norm": norm})
+            measurements.append(Measurement(norm / level, finding))
+    yield from merged(measurements, "gradient")

@@ -13,7 +13,7 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import listing, number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import RuleKind, merged, rule, since, tensor_finding
 from tensorlib.health.tensor_statistics import Series
 from tensorlib.reduce import reductions
@@ -32,6 +32,7 @@ _DEAD_OUTPUT_MARGIN = 10  # A dead channel's output may vary by this multiple of
     "dead-channels",
     RuleKind.MECHANISM,
     "channels have died",
+    signal="dead",
     advice="Weight decay before a batch norm removes channels that the model doesn't use, and a few are harmless. "
     "If there are many, check the weight decay, the initialisation and any pruning mask.",
     proof=proofs.by_silent_channels,
@@ -43,7 +44,7 @@ _DEAD_OUTPUT_MARGIN = 10  # A dead channel's output may vary by this multiple of
         DEAD_LAYER_SHARE,
     ),
 )
-def dead_channels(evidence: Evidence) -> Iterator[Finding]:
+def dead_channels(evidence: Evidence) -> Iterator[Measurement]:
     """Count the output channels whose weights are all near zero.
 
     An output channel's largest weight is tiny, in itself, beside the layer's larger channels (their 90th percentile),
@@ -67,13 +68,14 @@ def dead_channels(evidence: Evidence) -> Iterator[Finding]:
             f"{len(dead):,} of {total:,} output channels of {last.label} {'is' if len(dead) == 1 else 'are'} dead"
             f"{since(first) if grown else ''}: {listing(dead)}. No weight in them is above {number(limit, 2)}."
         )
-        yield tensor_finding(
+        finding = tensor_finding(
             "warning" if grown or large else "note",
             first,
             message + _corroboration(evidence, last, dead),
             dead,
-            evidence={"dead": len(dead), "channels": total},
+            evidence={"channels": total},
         )
+        yield Measurement(len(dead), finding)
 
 
 def _corroboration(evidence: Evidence, weight: Tensor, dead: list[int]) -> str:
@@ -102,12 +104,13 @@ def _agreement_text(subject: str, agrees: Array) -> str:
     "frozen",
     RuleKind.MECHANISM,
     "some weights stand still",
+    signal="saves",
     advice="If that isn't meant, check requires_grad, that the optimizer was given this parameter, "
     "and any detach() after it.",
     proof=proofs.by("updates"),
     thresholds=(FROZEN_STEPS,),
 )
-def frozen(evidence: Evidence) -> Iterator[Finding]:
+def frozen(evidence: Evidence) -> Iterator[Measurement]:
     """Count the consecutive saves over which a weight is unchanged while others change.
 
     Weights are unchanged over several saves while others move. It is a note if they have never required a
@@ -122,7 +125,7 @@ def frozen(evidence: Evidence) -> Iterator[Finding]:
         for tensor, flag in zip(series[1:], flags, strict=True)
         if not flag
     }
-    findings = []
+    measurements = []
     for series, flags in zip(weights, unchanged, strict=True):
         for start in range(len(series) - steps + 1):
             if all(flags[start : start + steps - 1]) and all(
@@ -132,16 +135,15 @@ def frozen(evidence: Evidence) -> Iterator[Finding]:
                 span = f"from step {series[start].step:,} to {series[end].step:,} ({end - start + 1} saves)"
                 message = f"{series[0].label} doesn't change {span}, while other weights do."
                 is_meant = _was_never_trainable(evidence, series[end])
-                found = tensor_finding(
-                    "note" if is_meant else "warning", series[start], message, evidence={"saves": end - start + 1}
-                )
-                findings.append(found)
+                finding = tensor_finding("note" if is_meant else "warning", series[start], message)
+                measurements.append(Measurement(end - start + 1, finding))
                 break
     # Those that never move are usually a frozen base, and those that stop are another matter.
     first_step = min(series[0].step or 0 for series in weights)
-    groups: dict[tuple[str, bool], list[Finding]] = {}
-    for finding in findings:
-        groups.setdefault((finding.severity, finding.step == first_step), []).append(finding)
+    groups: dict[tuple[str, bool], list[Measurement]] = {}
+    for measurement in measurements:
+        finding = measurement.finding
+        groups.setdefault((finding.severity, finding.step == first_step), []).append(measurement)
     for group in groups.values():
         yield from merged(group, "weight")
 
@@ -156,11 +158,12 @@ def _was_never_trainable(evidence: Evidence, weight: Tensor) -> bool:
     "update-ratio",
     RuleKind.MECHANISM,
     "a layer's updates are out of proportion",
+    signal="update_ratio",
     advice="This layer's learning rate doesn't suit the size of its weights. Check both, and any schedule.",
     proof=proofs.by("updates"),
     thresholds=(UPDATE_RATIO_HIGH, UPDATE_RATIO_LOW),
 )
-def update_ratio(evidence: Evidence) -> Iterator[Finding]:
+def update_ratio(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the norm of a weight's change between saves, over the weight's norm.
 
     A weight's change between saves, relative to its norm, is huge at some point or tiny throughout. It needs saved
@@ -168,7 +171,7 @@ def update_ratio(evidence: Evidence) -> Iterator[Finding]:
     """
     limits = evidence.limits
     kept: list[Series] = [series for series in evidence.series(Role.WEIGHT) if series[0].has_values]
-    findings = []
+    measurements = []
     for series in evidence.needs(kept, "weights saved in full", 2):
         if not evidence[series[0]].norm:
             continue
@@ -186,7 +189,5 @@ def update_ratio(evidence: Evidence) -> Iterator[Finding]:
                 f"{tensor.label} changes by {number(ratio, 2)} times its own norm between saves, "
                 f"at step {tensor.step:,}"
             )
-            findings.append(
-                tensor_finding("warning", tensor, f"{message}; that is {limit}.", evidence={"update_ratio": ratio})
-            )
-    yield from merged(findings, "weight")
+            measurements.append(Measurement(ratio, tensor_finding("warning", tensor, f"{message}; that is {limit}.")))
+    yield from merged(measurements, "weight")

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from tensorlib.core.facts import Batch
 from tensorlib.core.selection import Threshold
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, LIKELY, Finding
+from tensorlib.health.finding import EXACT, LIKELY
+from tensorlib.health.measurement import MORE_THAN_HALF, Measurement
 from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.rules.data.targets import TARGETS
 from tensorlib.health.rules.leakage.visible_tokens import teacher_forced, unmasked_targets
@@ -20,11 +22,12 @@ _COLLAPSED_RATIO = 10  # A model that copies its input gets this many times belo
     "label-leak",
     RuleKind.CAUSE,
     "the model is given its targets",
+    signal="leaked_share",
     proof=proofs.Shown("samples"),
     thresholds=(LEAK_CORRELATION,),
 )
-def label_leak(evidence: Evidence) -> Iterator[Finding]:
-    """Measure how closely one input feature, or the input tokens, match the targets.
+def label_leak(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the share of the batches or tokens whose targets can be read off the model's input.
 
     A feature correlates with the target; each token's target is that token; a masked language model is scored on what
     it sees; or texts are decoded from a teacher-forced evaluation. Autoencoders and models that shift their labels are
@@ -37,11 +40,15 @@ def label_leak(evidence: Evidence) -> Iterator[Finding]:
         raise MissingData(f"inputs, {TARGETS}")
     if evidence.training.is_adversarial:  # A conditional generator is meant to be given its label.
         return
+    yield from _through_a_feature(evidence, batches)
+    yield from _through_unshifted_tokens(evidence, batches)
+
+
+def _through_a_feature(evidence: Evidence, batches: list[tuple[int | None, Batch]]) -> Iterator[Measurement]:
     leaks = [(step, batch.leak) for step, batch in batches if batch.leak]
     close = [(step, leak) for step, leak in leaks if leak.correlation > evidence.limits[LEAK_CORRELATION]]
-    if close and len(close) >= _LEAKING_SHARE * len(leaks):
-        step, leak = close[0]
-        yield warning(
+    for step, leak in close[:1]:
+        finding = warning(
             leak.input,
             step,
             f"Feature {leak.feature} of {leak.input} gives the target away: their correlation is "
@@ -51,28 +58,30 @@ def label_leak(evidence: Evidence) -> Iterator[Finding]:
             basis=EXACT,
             evidence={"feature": leak.feature, "correlation": leak.correlation},
         )
+        yield Measurement(len(close) / len(leaks), finding, _LEAKING_SHARE)
+
+
+def _through_unshifted_tokens(evidence: Evidence, batches: list[tuple[int | None, Batch]]) -> Iterator[Measurement]:
     copies = [
         (step, batch, batch.alignment.input) for step, batch in batches if batch.alignment and not batch.alignment.shift
     ]
-    if len(copies) > len(batches) / 2 and evidence.targets[0][1].kind == "classes":
-        step, batch, copied = copies[0]
-        lookaheads = [lookahead for _, lookahead in evidence.lookahead_probes if lookahead]
-        is_causal = bool(lookaheads) and not lookaheads[-1].share
-        # A model that is handed its targets to compute its loss has them as a further input. So has a decoder
-        # that is taught with them, and it reads each only after it has predicted it.
-        if (lookaheads and not lookaheads[-1].reads_itself) or (
-            not lookaheads and (batch.input is None or copied != batch.input.name)
-        ):
-            return
-        has_collapsed = (
-            evidence.loss is not None and evidence.loss.late < (evidence.loss.chance or 0) / _COLLAPSED_RATIO
-        )
-        yield warning(
-            copied,
-            step,
-            f"Each target is the very token that the model is given at that position, so it learns to copy {copied}.",
-            "Unless this is an autoencoder, shift the targets by one: predict tokens[1:] from tokens[:-1].",
-            "warning" if is_causal or (has_collapsed and not lookaheads) else "note",
-            basis=EXACT if is_causal else LIKELY,
-            source=batch.source,
-        )
+    if not copies or evidence.targets[0][1].kind != "classes":
+        return
+    (step, batch, copied), loss = copies[0], evidence.loss
+    probed = next((lookahead for _, lookahead in reversed(evidence.lookahead_probes) if lookahead), None)
+    # A model that is handed its targets to compute its loss has them as a further input. So has a decoder that is
+    # taught with them, and it reads each only after it has predicted it.
+    if not (probed.reads_itself if probed else batch.input and copied == batch.input.name):
+        return
+    is_causal = probed is not None and not probed.share
+    has_collapsed = loss is not None and loss.late < (loss.chance or 0) / _COLLAPSED_RATIO
+    finding = warning(
+        copied,
+        step,
+        f"Each target is the very token that the model is given at that position, so it learns to copy {copied}.",
+        "Unless this is an autoencoder, shift the targets by one: predict tokens[1:] from tokens[:-1].",
+        "warning" if is_causal or (has_collapsed and not probed) else "note",
+        basis=EXACT if is_causal else LIKELY,
+        source=batch.source,
+    )
+    yield Measurement(len(copies) / len(batches), finding, MORE_THAN_HALF)

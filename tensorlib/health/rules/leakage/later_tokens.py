@@ -7,7 +7,8 @@ import numpy as np
 from tensorlib.core.roles_and_axes import AxisKind, Role
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import Area, RuleKind, rule, warning
 from tensorlib.health.rules.forward.batch_mixing import output_name, require_probe
 from tensorlib.health.saved_batches import is_readable, values_of
@@ -18,10 +19,11 @@ from tensorlib.health.tensor_statistics import RECORDING, MissingData
     "sees-future",
     RuleKind.CAUSE,
     "the model sees the tokens that it is to predict",
+    signal="share",
     area=Area.MODEL,
     proof=proofs.Shown("lookahead"),
 )
-def sees_future(evidence: Evidence) -> Iterator[Finding]:
+def sees_future(evidence: Evidence) -> Iterator[Measurement]:
     """Measure how much the output at one position depends on later inputs.
 
     The targets are the next inputs, and an output has a gradient at later inputs. It needs a recording.
@@ -31,7 +33,7 @@ def sees_future(evidence: Evidence) -> Iterator[Finding]:
         raise MissingData(requirement)
     if leaks := [(probe, lookahead) for probe, lookahead in probes if lookahead and lookahead.share]:
         (probe, lookahead), unmasked = leaks[0], _non_causal_attention(evidence)
-        yield warning(
+        finding = warning(
             next(iter(unmasked), output_name(evidence)),
             evidence.training.audits[0].step,
             "The targets are the next inputs, and the model can see them: the output at position "
@@ -41,8 +43,9 @@ def sees_future(evidence: Evidence) -> Iterator[Finding]:
             basis=EXACT,
             source=probe.source,
             others=unmasked[1:],
-            evidence={"position": lookahead.position, "share": lookahead.share},
+            evidence={"position": lookahead.position},
         )
+        yield Measurement(lookahead.share, finding)
         return
     require_probe([probe for probe, _ in probes], [probe for probe, lookahead in probes if lookahead], requirement)
 

@@ -1,27 +1,30 @@
 """Detects a loss function that is given another kind of output than it expects."""
 
-import math
 from collections.abc import Iterator
-from itertools import pairwise, permutations
+from itertools import pairwise
 
 import numpy as np
 
 from tensorlib.core.facts import LossOperation, LossPath
-from tensorlib.core.text import number
+from tensorlib.core.text import at_line
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
-from tensorlib.health.rules.loss.paths import LINEAR_OPERATIONS, judged_by_graph, judged_by_values, line_of
-from tensorlib.health.training import DISTANCES
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
+from tensorlib.health.rule import RuleKind, rule, warning
+from tensorlib.health.rules.loss import output_range
+from tensorlib.health.rules.loss.paths import (
+    LINEAR_OPERATIONS,
+    REARRANGING,
+    Match,
+    judged_by_graph,
+    judged_by_values,
+    line_of,
+)
 
-_REARRANGING = ("transpose", "permute", "t", "slice", "select")
 _TAKING_LOGITS = ("log_softmax", "softmax", "logsumexp")
 _TARGET_SELECTING = ("nll_loss", "gather", "index", "mul", "binary_cross_entropy", "log_softmax")
-_RANGES = {"sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1), "relu": (0, math.inf)}
-_BEYOND_REACH = 0.2  # Noise may take targets this share of their range past the output's.
 _SEVERAL_CLASSES = 1.1  # For each sample, on average.
-_LEAST_GENERATED = 1  # A single value is a discriminator's own verdict.
 _KL_DIV_PATTERN = (("sub", -1), ("mul", 1))
 # Each mistake has a description and a fix.
 _INPUT_MISTAKES = {
@@ -36,10 +39,7 @@ _INPUT_MISTAKES = {
         "is given a softmax over a single value, which is always 1",
         "Use a sigmoid, or an output for each class",
     ),
-    "no log": (
-        "wants log-probabilities, and is given other values",
-        "Give it the log_softmax of the logits",
-    ),
+    "no log": ("wants log-probabilities, and is given other values", "Give it the log_softmax of the logits"),
     "over the batch": (
         "is given a softmax over another axis than the classes",
         "Take it over the classes: change the softmax's dim",
@@ -63,7 +63,7 @@ _INPUT_MISTAKES = {
 def _is_over_the_batch(path: LossPath) -> bool:
     for index, node in enumerate(path):
         above, shape = [parent.operation for parent in path[:index]], node.shape
-        if "softmax" not in node.operation or len(shape) < 2 or set(above) & set(_REARRANGING):
+        if "softmax" not in node.operation or len(shape) < 2 or set(above) & set(REARRANGING):
             continue
         # A square matrix of similarities is rightly normalised both ways.
         if node.dim == 0 and (
@@ -75,7 +75,7 @@ def _is_over_the_batch(path: LossPath) -> bool:
 
 def _misses_the_labels(path: LossPath) -> bool:
     """CTC wants the labels on the last axis, and its input may have been transposed since the softmax."""
-    nodes = [node for node in path if node.operation not in _REARRANGING]
+    nodes = [node for node in path if node.operation not in REARRANGING]
     return any(
         later.operation == "ctc_loss"
         and earlier.operation == "log_softmax"
@@ -87,7 +87,7 @@ def _misses_the_labels(path: LossPath) -> bool:
 
 def _is_an_overlap_of_logits(path: LossPath) -> bool:
     """The sum of a layer's output under a mask is divided by something that also depends on that output."""
-    *above, product, layer = [LossOperation("", [])] * 2 + [node for node in path if node.operation not in _REARRANGING]
+    *above, product, layer = [LossOperation("", [])] * 2 + [node for node in path if node.operation not in REARRANGING]
     is_masked = (product.operation, product.sign, product.is_alone) == ("mul", 1, True) and len(product.shape) > 0
     is_a_ratio = any(node.operation == "div" and not (node.is_alone or node.operand) for node in above)
     return is_masked and is_a_ratio and above[-1].operation == "sum" and layer.operation in LINEAR_OPERATIONS
@@ -104,7 +104,7 @@ def _wrong_input(path: LossPath) -> str:
         return "overlap"
     if any("softmax" in node.operation and node.dim is not None and node.shape[node.dim :][:1] == [1] for node in path):
         return "one class"
-    nodes = [node for node in path if node.operation not in _REARRANGING]
+    nodes = [node for node in path if node.operation not in REARRANGING]
     for later, earlier in pairwise(nodes):
         consumer, producer = later.operation, earlier.operation
         if consumer in _TAKING_LOGITS and producer in ("softmax", "sigmoid", "relu"):
@@ -117,7 +117,7 @@ def _wrong_input(path: LossPath) -> str:
     return ""
 
 
-def _missing_log(evidence: Evidence) -> tuple[int, LossPath, str] | None:
+def _missing_log(evidence: Evidence) -> Match | None:
     """Whatever lies between the last layer and a negative log-likelihood, one part of it must be a logarithm."""
     for step, paths in evidence.training.loss_paths:
         nll_paths = [path for path in paths if any(node.operation in ("nll_loss", "ctc_loss") for node in path)]
@@ -127,69 +127,17 @@ def _missing_log(evidence: Evidence) -> tuple[int, LossPath, str] | None:
             nll_paths += [path for path, nodes in zip(paths, steps, strict=True) if _KL_DIV_PATTERN in pairwise(nodes)]
         has_log = any("log" in node.operation for path in paths for node in path)
         if nll_paths and not has_log and all(path[-1].operation in LINEAR_OPERATIONS for path in nll_paths):
-            return step, nll_paths[0], "no log"
+            return Match(step, nll_paths[0], "no log", len(nll_paths) / len(paths))
     return None
 
 
-def _several_classes(evidence: Evidence) -> tuple[int, LossPath, str] | None:
+def _several_classes(evidence: Evidence) -> Match | None:
     counts = [batch.classes_per_sample for _, batch in evidence.batches if batch.classes_per_sample]
     if not counts or np.mean(counts) < _SEVERAL_CLASSES:
         return None
     return judged_by_graph(
         evidence, lambda path: "several classes" * any(node.operation == "log_softmax" for node in path)
     )
-
-
-def _last_activation(path: LossPath) -> str:
-    """Return the bounded function whose output a distance compares with the targets."""
-    pairs = pairwise(node.operation for node in path if node.operation not in _REARRANGING)
-    return next((earlier for later, earlier in pairs if later in DISTANCES and earlier in _RANGES), "")
-
-
-def _out_of_reach(evidence: Evidence) -> Finding | None:
-    targets = [target for _, target in evidence.targets if target.kind in ("squares", "distances") and target.chance]
-    match = judged_by_graph(evidence, _last_activation)
-    if match is None or not targets or any(batch.terms > 1 for _, batch in evidence.batches):
-        return None
-    step, path, function = match
-    (least, most), low, high = _RANGES[function], *np.median([(target.min, target.max) for target in targets], 0)
-    if max(least - low, high - most) <= _BEYOND_REACH * (high - low):
-        return None
-    return warning(
-        "loss",
-        step,
-        f"The targets run from {number(low, 3)} to {number(high, 3)}, and the output comes from a {function}, which "
-        f"can't go {f'below {least}' if least - low > high - most else f'above {most}'}.",
-        f"Remove the last {function}, or scale the targets into its range.",
-        basis=EXACT,
-        source=line_of(path),
-        evidence={"min": low, "max": high},
-    )
-
-
-def _generator_out_of_reach(evidence: Evidence) -> Finding | None:
-    """A discriminator's first input is mostly the real data, which has the shape of the generator's output."""
-    passes = evidence.training.by_module(lambda facts: facts.operations) if evidence.training.is_adversarial else []
-    for (step, name, generator), (_, _, discriminator) in permutations(passes, 2):
-        function, real = generator.output_function, discriminator.input
-        if (
-            function
-            and real
-            and real.is_measured
-            and math.prod(real.shape[1:]) == math.prod(generator.output_shape[1:]) > _LEAST_GENERATED
-        ):
-            least, most = _RANGES[function]
-            if max(least - real.min, real.max - most) > _BEYOND_REACH * (real.max - real.min) > 0:
-                return warning(
-                    "loss",
-                    step,
-                    f"The real samples run from {number(real.min, 3)} to {number(real.max, 3)}, and the output of "
-                    f"{name} comes from a {function}, which stays between {least} and {most}. That tells them apart.",
-                    f"Scale the data to that range, or remove the last {function}.",
-                    basis=EXACT,
-                    evidence={"min": real.min, "max": real.max},
-                )
-    return None
 
 
 def _source_of(evidence: Evidence, path: LossPath, mistake: str) -> tuple[str | None, str]:
@@ -212,21 +160,22 @@ def _source_of(evidence: Evidence, path: LossPath, mistake: str) -> tuple[str | 
     "loss-input",
     RuleKind.CAUSE,
     "the loss is given the wrong kind of output",
+    signal="path_share",
     proof=proofs.Shown("loss-graph"),
 )
-def loss_input(evidence: Evidence) -> Iterator[Finding]:
-    """Find the operation that feeds the loss function, and check that the loss expects it.
+def loss_input(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the share of the paths from an output to the loss that give the loss the wrong kind of values.
 
     A softmax, sigmoid or ReLU comes before a loss that wants logits; logits go where it wants log-probabilities; a
     softmax runs over the batch, over one value, or for samples with several classes; a view scrambles the classes; the
     arguments are swapped; Dice is given logits; or the last activation can't reach the targets, or a GAN's real
     samples. It needs a recording; or the saved output, target and loss.
     """
-    if finding := _out_of_reach(evidence) or _generator_out_of_reach(evidence):
-        yield finding
+    if bounded := output_range.of_a_regression(evidence) or output_range.of_a_generator(evidence):
+        yield bounded
         return
     if match := judged_by_graph(evidence, _wrong_input) or _missing_log(evidence) or _several_classes(evidence):
-        step, path, mistake = match
+        step, path, mistake, _ = match
         line, module = _source_of(evidence, path, mistake)
         order = " → ".join(node.operation for node in reversed(path[-4:]))
         measured = f"Its graph runs {order}."
@@ -237,7 +186,7 @@ def loss_input(evidence: Evidence) -> Iterator[Finding]:
         return
     wrong, advice = _INPUT_MISTAKES[mistake]
     name = evidence.loss.name if evidence.loss else "loss"
-    yield warning(
+    finding = warning(
         name,
         step,
         f"The loss {wrong}. {measured}",
@@ -245,3 +194,4 @@ def loss_input(evidence: Evidence) -> Iterator[Finding]:
         basis=EXACT,
         source=line,
     )
+    yield Measurement(match.share if match else 1, finding)

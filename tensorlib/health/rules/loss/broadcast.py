@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from tensorlib.core.facts import LossPath
-from tensorlib.core.text import shape_text
+from tensorlib.core.text import at_line, shape_text
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
+from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.rules.loss.paths import judged_by_graph, judged_by_values, line_of
 
 
@@ -36,22 +37,23 @@ def _broadcast(path: LossPath) -> str:
     "loss-broadcast",
     RuleKind.CAUSE,
     "the loss compares every output with every target",
+    signal="path_share",
     proof=proofs.Shown("loss-graph"),
 )
-def loss_broadcast(evidence: Evidence) -> Iterator[Finding]:
-    """Find a broadcast from (N, 1) to (N, N) between the output and the target.
+def loss_broadcast(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the share of the paths from an output to the loss on which (N, 1) is broadcast to (N, N).
 
     Shapes such as (N, 1) and (N,) are broadcast, so every output is compared with every target. It needs a recording;
     or the saved output, target and loss.
     """
     if match := judged_by_graph(evidence, _broadcast):
-        step, line, shapes = match[0], line_of(match[1]), match[2]
+        step, line, shapes = match.step, line_of(match.path), match.mistake
     elif saved := judged_by_values(evidence, "broadcast"):
         (step, _, output, target), line = saved, None
         shapes = f"An output of {shape_text(output.shape)} meets targets of {shape_text(target.shape)}"
     else:
         return
-    yield warning(
+    finding = warning(
         evidence.loss.name if evidence.loss else "loss",
         step,
         f"{shapes}{at_line(line)}. Broadcasting compares every output with every target, so the model can only learn "
@@ -60,3 +62,4 @@ def loss_broadcast(evidence: Evidence) -> Iterator[Finding]:
         basis=EXACT,
         source=line,
     )
+    yield Measurement(match.share if match else 1, finding)

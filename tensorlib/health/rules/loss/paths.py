@@ -1,6 +1,7 @@
 """Judges a loss by its autograd graph, or else by recomputing it from the saved output and target."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tensorlib.core.facts import LossPath
 from tensorlib.core.tensor import Tensor
@@ -8,11 +9,21 @@ from tensorlib.health.evidence import Evidence
 from tensorlib.health.tensor_statistics import RECORDING, MissingData
 
 LINEAR_OPERATIONS = ("addmm", "mm", "bmm", "convolution")
+REARRANGING = ("transpose", "permute", "t", "slice", "select")
 
 
-def judged_by_graph(evidence: Evidence, judge: Callable[[LossPath], str]) -> tuple[int, LossPath, str] | None:
-    verdicts = ((step, path, judge(path)) for step, paths in evidence.training.loss_paths for path in paths)
-    return next((verdict for verdict in verdicts if verdict[2]), None)
+class Match(NamedTuple):
+    step: int
+    path: LossPath  # The first that has the mistake.
+    mistake: str
+    share: float  # Of that step's paths from an output to the loss.
+
+
+def judged_by_graph(evidence: Evidence, judge: Callable[[LossPath], str]) -> Match | None:
+    for step, paths in evidence.training.loss_paths:
+        if mistaken := [(path, mistake) for path in paths if (mistake := judge(path))]:
+            return Match(step, *mistaken[0], len(mistaken) / len(paths))
+    return None
 
 
 def judged_by_values(evidence: Evidence, *mistakes: str) -> tuple[int, str, Tensor, Tensor] | None:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from tensorlib.core.facts import LossOperation, LossPath
-from tensorlib.core.text import number
+from tensorlib.core.text import at_line, number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.finding import EXACT
 from tensorlib.health.loss_curve import LEAST_POINTS
-from tensorlib.health.rule import RuleKind, at_line, rule, warning
+from tensorlib.health.measurement import Measurement
+from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.rules.loss.paths import LINEAR_OPERATIONS
 from tensorlib.health.tensor_statistics import MissingData
 
@@ -40,14 +41,9 @@ def _direction(path: LossPath) -> int:
     return 0
 
 
-@rule(
-    "loss-sign",
-    RuleKind.CAUSE,
-    "the loss has the wrong sign",
-    proof=proofs.Shown("loss-graph"),
-)
-def loss_sign(evidence: Evidence) -> Iterator[Finding]:
-    """Measure whether an update makes the targets more or less likely.
+@rule("loss-sign", RuleKind.CAUSE, "the loss has the wrong sign", signal="uphill", proof=proofs.Shown("loss-graph"))
+def loss_sign(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the update's cosine with the direction that makes the targets less likely. A wrong sign gives 1.
 
     The update makes the targets less likely, or the loss falls without bound. It needs a loss.
     """
@@ -70,9 +66,10 @@ def loss_sign(evidence: Evidence) -> Iterator[Finding]:
                 "Leave out the optimizer's maximize=True" if is_maximised else f"Flip the loss's sign{at_line(line)}"
             )
             message = f"The loss rewards wrong answers: the update makes the targets less likely. {trend}"
-            yield warning(
+            finding = warning(
                 loss.name, step, message, f"{advice}.", basis=EXACT, source=line, evidence={"last_loss": loss.late}
             )
+            yield Measurement(1, finding)
             return
     uphill = [
         stats.uphill
@@ -88,22 +85,25 @@ def loss_sign(evidence: Evidence) -> Iterator[Finding]:
         and any(_direction(path) > 0 for _, paths in training.loss_paths for path in paths)
     ):
         message = f"The updates go along the gradient, so they raise the loss. {trend}"
-        yield warning(
+        finding = warning(
             loss.name, int(loss.steps[0]), message, "Subtract the gradient instead of adding it.", basis=EXACT
         )
+        yield Measurement(min(uphill), finding)
     elif not training.loss_paths and any(saved.mistake == "sign" for _, saved in evidence.saved_batches):
         message = f"The loss is the likelihood itself, so the update makes the targets less likely. {trend}"
-        yield warning(loss.name, int(loss.steps[0]), message, "Flip its sign.", basis=EXACT)
+        finding = warning(loss.name, int(loss.steps[0]), message, "Flip its sign.", basis=EXACT)
+        yield Measurement(1, finding)
     elif (
         len(loss.values) >= LEAST_POINTS
         and loss.late < -_UNBOUNDED_RATIO * max(abs(loss.first), 1)
         and loss.late < _UNBOUNDED_GROWTH * loss.middle
     ):
         message = f"The loss falls without bound, as one of the wrong sign does. {trend}"
-        yield warning(
+        finding = warning(
             loss.name,
             int(loss.steps[0]),
             message,
             "Check the sign of each of its terms.",
             evidence={"last_loss": loss.late},
         )
+        yield Measurement(1, finding)

@@ -12,7 +12,8 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import RuleKind, merged, rule, tensor_finding
 from tensorlib.semantics.name_hints import is_running_statistic
 from tensorlib.semantics.names import is_a_variance
@@ -26,13 +27,14 @@ _ORDINARY_STATISTIC = 1e14  # A norm's running variance is that large for raw in
     "corrupt-weights",
     RuleKind.CAUSE,
     "the weights are corrupt",
+    signal="impossible_value",
     advice="Look for a layer that was never initialised or loaded, a conversion between number types, or a damaged "
     "copy. Go back to the checkpoint before.",
     proof=proofs.by("histogram", magnitudes=True),
     thresholds=(CORRUPT_RATIO,),
 )
-def corrupt_weights(evidence: Evidence) -> Iterator[Finding]:
-    """Measure each weight's largest magnitude against the median layer's, and the sign of each variance.
+def corrupt_weights(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure a stored tensor's most extreme value against what such a tensor can hold.
 
     A weight is vastly larger than the largest of the model's typical layer, or a stored variance is negative. It needs
     weights.
@@ -47,7 +49,7 @@ def corrupt_weights(evidence: Evidence) -> Iterator[Finding]:
     for tensor in (tensor for series in parameters for tensor in series if "float" in tensor.dtype):
         largest.setdefault(tensor.step, []).append(evidence[tensor].max_abs or 0)
     typical = {step: float(np.clip(median_low(peaks), *_ORDINARY_WEIGHTS)) for step, peaks in largest.items()}
-    huge: Iterator[Finding | None] = (
+    huge: Iterator[Measurement | None] = (
         next(filter(None, (_huge(evidence, tensor, typical.get(tensor.step, 0)) for tensor in series)), None)
         for series in parameters
     )
@@ -62,21 +64,23 @@ def corrupt_weights(evidence: Evidence) -> Iterator[Finding]:
     yield from merged(list(filter(None, negative)), "variance")
 
 
-def _huge(evidence: Evidence, tensor: Tensor, typical: float) -> Finding | None:
+def _huge(evidence: Evidence, tensor: Tensor, typical: float) -> Measurement | None:
     summary = evidence[tensor]
     # A bias far below zero is how a class is ruled out.
     largest = (summary.max if tensor.role is Role.BIAS else summary.max_abs) or 0
     if "float" not in tensor.dtype or largest <= evidence.limits[CORRUPT_RATIO] * typical:
         return None
     message = f"{tensor.label} has values as large as {number(largest, 2)}, which no trained layer has."
-    return tensor_finding(
+    finding = tensor_finding(
         "error", tensor, message, basis=EXACT, evidence={"largest": largest, "typical_largest": typical}
     )
+    return Measurement(largest, finding)
 
 
-def _negative(evidence: Evidence, tensor: Tensor) -> Finding | None:
+def _negative(evidence: Evidence, tensor: Tensor) -> Measurement | None:
     if (least := evidence[tensor].min or 0) >= 0 or "float" not in tensor.dtype:
         return None
     message = f"{tensor.label} is a variance, and has values down to {number(least, 3)}. Its square root is NaN."
     advice = "Look for an average or a difference of checkpoints that took in the buffers, or a damaged copy."
-    return tensor_finding("error", tensor, message, basis=EXACT, advice=advice, evidence={"least": least})
+    finding = tensor_finding("error", tensor, message, basis=EXACT, advice=advice, evidence={"least": least})
+    return Measurement(least, finding)

@@ -12,7 +12,8 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import listing, number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, LIKELY, Finding
+from tensorlib.health.finding import EXACT, LIKELY
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import Area, RuleKind, merged, rule, tensor_finding
 from tensorlib.health.tensor_statistics import MissingData
 from tensorlib.semantics.axes import axes_of
@@ -26,12 +27,13 @@ _BOUNDED = re.compile("tanh|sigmoid|softmax|relu6")  # Their own bounds are made
     "clipped-values",
     RuleKind.CAUSE,
     "fixed-point values overflow",
+    signal="overflow_share",
     advice="Give it a larger scale, or fewer fractional bits. `tensorloupe ranges` on its float twin finds the best.",
     proof=proofs.by("histogram"),
     thresholds=(OVERFLOW_SHARE,),
     area=Area.MODEL,
 )
-def clipped_values(evidence: Evidence) -> Iterator[Finding]:
+def clipped_values(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the share of a tensor's integers that lie on its type's limits, or have wrapped round them.
 
     A share of a fixed-point tensor's values lies on its type's limits, or has wrapped round them. Masks, labels and
@@ -44,7 +46,7 @@ def clipped_values(evidence: Evidence) -> Iterator[Finding]:
     yield from merged(list(filter(None, found)), "tensor")
 
 
-def _overflow(tensor: Tensor, evidence: Evidence) -> Finding | None:
+def _overflow(tensor: Tensor, evidence: Evidence) -> Measurement | None:
     if not integers.has_integer_type(tensor):
         return None
     use, count = integers.integer_use(tensor), evidence[tensor].count
@@ -68,7 +70,7 @@ def _overflow(tensor: Tensor, evidence: Evidence) -> Finding | None:
         else f"have wrapped round between {high} and {low}"
     )
     where = f", most in channel {listing(channels[:3])}" if channels else ""
-    return tensor_finding(
+    finding = tensor_finding(
         "warning",
         tensor,
         f"{number(100 * share, 2)}% of the values of {tensor.label} {what}{where}.",
@@ -76,3 +78,4 @@ def _overflow(tensor: Tensor, evidence: Evidence) -> Finding | None:
         basis=EXACT if saturated >= wrapped else LIKELY,
         evidence={"saturated": saturated, "wrapped": wrapped},
     )
+    return Measurement(share, finding)

@@ -7,15 +7,16 @@ from tensorlib.core.roles_and_axes import Subrole
 from tensorlib.core.text import listing, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import NotJudged, RuleKind, merged, rule, warning
 
 _SEVERITIES = {Omission.DAMAGED: "error", Omission.UNRELATED: "note"}
 
 
-@rule("unreadable", RuleKind.CAUSE, "some of the run can't be read", proof=proofs.by("histogram"))
-def unreadable(evidence: Evidence) -> Iterator[Finding | NotJudged]:
-    """List the files and tensors that couldn't be read.
+@rule("unreadable", RuleKind.CAUSE, "some of the run can't be read", signal="parts", proof=proofs.by("histogram"))
+def unreadable(evidence: Evidence) -> Iterator[Measurement | NotJudged]:
+    """Count the files and tensors that couldn't be read.
 
     A file is damaged or cut short (an error), or is in a format that isn't supported (a warning).
     """
@@ -23,13 +24,8 @@ def unreadable(evidence: Evidence) -> Iterator[Finding | NotJudged]:
     unread = [omission for omission in evidence.skipped if omission.is_unread]
     for severity in "error", "warning", "note":
         omissions = [omission for omission in unread if _SEVERITIES.get(omission.kind, "warning") == severity]
-        yield from merged(
-            [
-                warning(omission.path, None, _reason_text(omission), advice, severity, basis=EXACT)
-                for omission in omissions
-            ],
-            "part",
-        )
+        findings = (warning(part.path, None, _reason_text(part), advice, severity, basis=EXACT) for part in omissions)
+        yield from merged([Measurement(len(omissions), finding) for finding in findings], "part")
     for failure in dict.fromkeys(failure for log in evidence.run.logs for failure in log.failures):
         yield NotJudged(f"What the recorder missed when {failure[0].lower()}{failure[1:]} failed")
     if packed := list(

@@ -9,6 +9,7 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import plural
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.proofs import Proof
 from tensorlib.health.rule import RuleKind, rule, tensor_finding
 from tensorlib.semantics.network import network_of
@@ -23,12 +24,13 @@ def _at_the_massive_value(finding: Finding, tensor: Tensor) -> Proof:
     "massive-activations",
     RuleKind.MECHANISM,
     "a few activations are massive",
+    signal="ratio",
     advice="Trained transformers often have these, and they do no harm in float32 or bfloat16. "
     "They overflow float16 above 65,504, and spoil the quantisation of activations with one scale.",
     proof=_at_the_massive_value,
     thresholds=(massive_activations.MASSIVE_SIZE, massive_activations.MASSIVE_RATIO),
 )
-def find_massive_activations(evidence: Evidence) -> Iterator[Finding]:
+def find_massive_activations(evidence: Evidence) -> Iterator[Measurement]:
     """Measure a hidden state's largest magnitude against its median.
 
     A value in a hidden state is large, and very many times its sample's median magnitude. It names the layer, token and
@@ -47,11 +49,6 @@ def find_massive_activations(evidence: Evidence) -> Iterator[Finding]:
         message = f"{worst.label} has a massive activation: {massive_activations.described(evidence.run, worst, peak)}."
         message += f" They also occur in {plural(len(others), 'other tensor')}." if others else ""
         message += f" They begin in {first.label}." if first is not worst and network_of(first).order_known else ""
-        numbers = {
-            "value": peak.value,
-            "ratio": peak.ratio,
-            "sample": peak.sample,
-            "token": peak.token,
-            "channel": peak.channel,
-        }
-        yield tensor_finding("note", worst, message, [peak.channel], evidence=numbers, others=others)
+        numbers = {"value": peak.value, "sample": peak.sample, "token": peak.token, "channel": peak.channel}
+        finding = tensor_finding("note", worst, message, [peak.channel], evidence=numbers, others=others)
+        yield Measurement(peak.ratio, finding)

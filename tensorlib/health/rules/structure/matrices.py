@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from tensorlib.core.text import listing, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.proofs import Proof
 from tensorlib.health.rule import NotJudged, RuleKind, rule, tensor_finding
 from tensorlib.reduce.engine import THREADS, parallel, stop_if_abandoned, without_blas_threads
@@ -58,13 +58,13 @@ def _fan_out_and_in(weight: Tensor) -> tuple[int, int]:
     return channels, weight.data.size // channels
 
 
-def _worst(scored: list[tuple[float, Finding]], evidence: Evidence) -> Iterator[Finding]:
-    notes = [note for _, note in sorted(scored, key=lambda pair: -pair[0])]
+def _worst(measurements: list[Measurement], evidence: Evidence, is_low_worse: bool = False) -> Iterator[Measurement]:
+    notes = sorted(measurements, key=lambda measurement: measurement.value, reverse=not is_low_worse)
     if notes[MOST_NOTES:]:
         labels = {weight.name: weight.label for weight in _latest(evidence)}
-        rest = [labels[note.name] for note in notes[MOST_NOTES:]]
+        rest = [labels[note.finding.name] for note in notes[MOST_NOTES:]]
         last = notes[MOST_NOTES - 1]
-        notes[MOST_NOTES - 1] = replace(last, message=f"{last.message} Less so: {listing(rest, 2)}.")
+        notes[MOST_NOTES - 1] = last.with_finding(message=f"{last.finding.message} Less so: {listing(rest, 2)}.")
     return iter(notes[:MOST_NOTES])
 
 
@@ -72,17 +72,18 @@ def _worst(scored: list[tuple[float, Finding]], evidence: Evidence) -> Iterator[
     "outliers",
     RuleKind.MECHANISM,
     "a few channels stretch a weight's range",
+    signal="lost_db",
     advice="This matters when quantising: use a scale for each channel, or keep the layer in higher precision.",
     proof=_widest_channels,
     thresholds=(measures.OUTLIER_RATIO, OUTLIER_LOSS_DB),
 )
-def outliers(evidence: Evidence) -> Iterator[Finding]:
+def outliers(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the int8 signal-to-noise ratio that a weight loses to its outlier channels.
 
     A few channels have far larger weights than the median channel, so that int8 with one scale for the tensor loses
     much precision. It needs weights. It is always a note, for the three worst tensors.
     """
-    scored, ratio = [], evidence.limits[measures.OUTLIER_RATIO]
+    measurements, ratio = [], evidence.limits[measures.OUTLIER_RATIO]
     for weight in _latest(evidence):
         if (bounds := evidence.bounds_of(weight)).strongest < ratio * bounds.weakest:
             continue
@@ -96,30 +97,22 @@ def outliers(evidence: Evidence) -> Iterator[Finding]:
                 f"({listing(channels, 4)}): "
                 f"int8 gives {per_tensor:.1f} dB per tensor, against {per_channel:.1f} dB per channel."
             )
-            scored.append(
-                (
-                    per_channel - per_tensor,
-                    tensor_finding(
-                        "note",
-                        weight,
-                        message,
-                        sorted(channels),
-                        evidence={"per_tensor_db": per_tensor, "per_channel_db": per_channel},
-                    ),
-                )
-            )
-    return _worst(scored, evidence)
+            numbers = {"per_tensor_db": per_tensor, "per_channel_db": per_channel}
+            finding = tensor_finding("note", weight, message, sorted(channels), evidence=numbers)
+            measurements.append(Measurement(per_channel - per_tensor, finding))
+    return _worst(measurements, evidence)
 
 
 @rule(
     "low-rank",
     RuleKind.MECHANISM,
     "a weight is of low rank",
+    signal="rank_share",
     advice="The layer could be smaller or factorised. If that is a surprise, check its initialisation and decay.",
     proof=proofs.by("singular-values"),
     thresholds=(LOW_RANK_SHARE,),
 )
-def low_rank(evidence: Evidence) -> Iterator[Finding | NotJudged]:
+def low_rank(evidence: Evidence) -> Iterator[Measurement | NotJudged]:
     """Measure a weight's effective rank as a share of its full rank.
 
     A matrix's effective rank is a small share of its full rank. It needs weights. It is always a note, for the three
@@ -148,7 +141,7 @@ def low_rank(evidence: Evidence) -> Iterator[Finding | NotJudged]:
         spectra = parallel(
             lambda weight: measures.spectrum(weight, channel_axis(weight)), weights, threads=THREADS if are_small else 1
         )
-    scored = []
+    measurements = []
     for weight, spectrum in zip(weights, spectra, strict=True):
         share = spectrum.effective_rank / min(_fan_out_and_in(weight))
         if share < evidence.limits[LOW_RANK_SHARE]:
@@ -156,27 +149,27 @@ def low_rank(evidence: Evidence) -> Iterator[Finding | NotJudged]:
                 f"{weight.label} uses few of its directions: its effective rank is {spectrum.effective_rank:.1f} "
                 f"of {min(_fan_out_and_in(weight))}, under {evidence.limits[LOW_RANK_SHARE]:.0%}."
             )
-            scored.append(
-                (-share, tensor_finding("note", weight, message, evidence={"effective_rank": spectrum.effective_rank}))
-            )
-    return itertools.chain(_worst(scored, evidence), not_judged)
+            finding = tensor_finding("note", weight, message, evidence={"effective_rank": spectrum.effective_rank})
+            measurements.append(Measurement(share, finding))
+    return itertools.chain(_worst(measurements, evidence, is_low_worse=True), not_judged)
 
 
 @rule(
     "duplicate-channels",
     RuleKind.MECHANISM,
     "channels are copies of each other",
+    signal="copy_share",
     advice="Channels that start equal stay equal. Check that the initialisation is random.",
     proof=_copies_beside_originals,
     thresholds=(DUPLICATE_COSINE,),
 )
-def duplicate_channels(evidence: Evidence) -> Iterator[Finding | NotJudged]:
-    """Measure the cosine similarity between each output channel and its nearest neighbour.
+def duplicate_channels(evidence: Evidence) -> Iterator[Measurement | NotJudged]:
+    """Measure the share of the output channels that have a near copy, by their cosine similarity.
 
     Output channels are near copies. It needs weights. It is always a note, for the three worst tensors. With the
     threshold below 0.99, weights of more than 4,096 channels are skipped, which the verdict says.
     """
-    least, scored, not_judged = evidence.limits[DUPLICATE_COSINE], [], []
+    least, measurements, not_judged = evidence.limits[DUPLICATE_COSINE], [], []
     for weight in _latest(evidence):
         stop_if_abandoned()
         if (
@@ -198,12 +191,7 @@ def duplicate_channels(evidence: Evidence) -> Iterator[Finding | NotJudged]:
                 f"{twins.nearest[copies[0]]}, with a cosine of {evidence.limits[DUPLICATE_COSINE]:g} or more."
             )
             channels = sorted({*copies, *twins.nearest[copies].tolist()})
-            scored.append(
-                (
-                    len(copies) / _fan_out_and_in(weight)[0],
-                    tensor_finding(
-                        "note", weight, message, channels, evidence={"copies": len(copies), "least_cosine": least}
-                    ),
-                )
-            )
-    return itertools.chain(_worst(scored, evidence), not_judged)
+            numbers = {"copies": len(copies), "least_cosine": least}
+            finding = tensor_finding("note", weight, message, channels, evidence=numbers)
+            measurements.append(Measurement(len(copies) / _fan_out_and_in(weight)[0], finding))
+    return itertools.chain(_worst(measurements, evidence), not_judged)

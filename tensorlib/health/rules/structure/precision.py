@@ -10,7 +10,7 @@ from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import number, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import RuleKind, rule, tensor_finding
 from tensorlib.reduce import reductions
 
@@ -25,12 +25,13 @@ _MASK_VALUE = -1e38  # Masks hold the lowest float on purpose.
     "precision",
     RuleKind.MECHANISM,
     "values wouldn't fit float16",
+    signal="tensors",
     advice="This matters only in float16. Use bfloat16, keep these tensors in float32, or scale the loss.",
     proof=proofs.by("histogram", magnitudes=True),
     thresholds=(FLUSHED_SHARE,),
 )
-def precision(evidence: Evidence) -> Iterator[Finding]:
-    """Measure magnitudes against the range of float16.
+def precision(evidence: Evidence) -> Iterator[Measurement]:
+    """Count the tensors whose magnitudes lie outside the range of float16.
 
     Values would overflow float16, or many gradients would flush to zero in it. It is always a note.
     """
@@ -46,7 +47,10 @@ def precision(evidence: Evidence) -> Iterator[Finding]:
     if too_large:
         first = min(too_large, key=lambda tensor: tensor.step or 0)
         reach = f"{first.label} reaches {number(evidence[first].max_abs)}, beyond float16's {FLOAT16_MAX}"
-        yield tensor_finding("note", first, reach + _likewise(too_large), evidence={"largest": evidence[first].max_abs})
+        finding = tensor_finding(
+            "note", first, reach + _likewise(too_large), evidence={"largest": evidence[first].max_abs}
+        )
+        yield Measurement(len(too_large), finding)
     shares = {series[-1]: _flushed_share(series[-1], evidence[series[-1]]) for series in evidence.weight_gradients}
     if flushed := [tensor for tensor, share in shares.items() if share > evidence.limits[FLUSHED_SHARE]]:
         worst = max(flushed, key=shares.__getitem__)
@@ -54,7 +58,8 @@ def precision(evidence: Evidence) -> Iterator[Finding]:
             f"{shares[worst]:.0%} of {worst.label} would flush to zero in float16 (limit "
             f"{evidence.limits[FLUSHED_SHARE]:.0%})"
         )
-        yield tensor_finding("note", worst, message + _likewise(flushed), evidence={"flushed_share": shares[worst]})
+        finding = tensor_finding("note", worst, message + _likewise(flushed), evidence={"flushed_share": shares[worst]})
+        yield Measurement(len(flushed), finding)
 
 
 def _flushed_share(gradient: Tensor, summary: Summary) -> float:

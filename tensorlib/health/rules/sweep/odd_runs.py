@@ -14,6 +14,7 @@ from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence, RunOutline
 from tensorlib.health.finding import Finding
 from tensorlib.health.loss_curve import LEAST_POINTS, LossCurve
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.tensor_statistics import LEAST_SAVES, MissingData
 from tensorlib.semantics.sweep_names import is_a_seed
@@ -33,10 +34,11 @@ _SPIKE_MARGIN = 3  # A single window counts at this multiple of the threshold.
     "odd-run",
     RuleKind.CAUSE,
     "one run departs from the rest",
+    signal="spreads",
     proof=proofs.Shown("other-runs"),
     thresholds=(ODD_SPREADS,),
 )
-def odd_run(evidence: Evidence) -> Iterator[Finding]:
+def odd_run(evidence: Evidence) -> Iterator[Measurement]:
     """Measure a run's distance from the median loss of the others, in robust standard deviations.
 
     One run's loss is far above the others', measured against how much they differ among themselves. Reruns count once.
@@ -45,7 +47,7 @@ def odd_run(evidence: Evidence) -> Iterator[Finding]:
     return departing(evidence.parts, evidence.limits)
 
 
-def departing(parts: Mapping[str, RunOutline], limits: Thresholds) -> Iterator[Finding]:
+def departing(parts: Mapping[str, RunOutline], limits: Thresholds) -> Iterator[Measurement]:
     by_model: dict[object, dict[str, LossCurve]] = {}
     for name, part in parts.items():
         if part.loss and len(part.loss.values) >= LEAST_POINTS:
@@ -65,7 +67,7 @@ def _is_a_rerun(ours: LossCurve, theirs: LossCurve) -> bool:
 
 def _departing_among(
     trained: Mapping[str, LossCurve], parts: Mapping[str, RunOutline], limits: Thresholds
-) -> Iterator[Finding]:
+) -> Iterator[Measurement]:
     held_out = {
         name: curve for name in trained if (curve := parts[name].evaluation_loss) and len(curve.values) >= LEAST_SAVES
     }
@@ -75,12 +77,12 @@ def _departing_among(
         departures = list(_departures(curves, limits[ODD_SPREADS]))
         odd = {name for name, *_ in departures}
         ordinary = [theirs for name, theirs in settings.items() if name not in odd]
-        for name, step, value, usual in departures:
+        for name, step, spreads, value, usual in departures:
             if name not in named:
                 named.add(name)
                 differing = _differing(settings[name], ordinary)
-                yield Finding(
-                    "odd-run",
+                finding = Finding(
+                    "",
                     "warning",
                     curves[name].name,
                     step,
@@ -95,6 +97,7 @@ def _departing_among(
                     run=name,
                     evidence={"loss": value, "usual_loss": usual},
                 )
+                yield Measurement(spreads, finding)
 
 
 def _window_means(curve: LossCurve, edges: Array) -> Array:
@@ -105,8 +108,8 @@ def _window_means(curve: LossCurve, edges: Array) -> Array:
     return np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
 
 
-def _departures(curves: Mapping[str, LossCurve], limit: float) -> Iterator[tuple[str, int, float, float]]:
-    """Yield each outlying run, the step where it departs, and its loss and the others' at the widest gap."""
+def _departures(curves: Mapping[str, LossCurve], limit: float) -> Iterator[tuple[str, int, float, float, float]]:
+    """Yield each outlying run, the step where it departs, its widest gap, and its loss and the others' there."""
     if len(curves) < _LEAST_RUNS:
         return
     first, last = (np.median([curve.steps[end] for curve in curves.values()]) for end in (0, -1))
@@ -135,7 +138,7 @@ def _departures(curves: Mapping[str, LossCurve], limit: float) -> Iterator[tuple
         if np.median(late) > limit or (is_a_spike and np.median(late) > -limit):
             begins = int(np.argmax(gaps > min(limit, gaps[worst] / 2)))
             step = _first_step_apart(name, curves, starts[begins], starts[begins] + edges[1] - edges[0])
-            yield name, step, float(means[index, worst]), float(usual[worst])
+            yield name, step, float(gaps[worst]), float(means[index, worst]), float(usual[worst])
 
 
 def _first_step_apart(name: str, curves: Mapping[str, LossCurve], start: float, stop: float) -> int:

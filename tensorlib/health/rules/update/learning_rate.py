@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import Finding
-from tensorlib.health.measurement import judged
+from tensorlib.health.measurement import Measurement, first_fault
 from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.rules.update import large_updates, small_updates
 from tensorlib.health.tensor_statistics import RECORDING, MissingData
@@ -15,10 +14,11 @@ from tensorlib.health.tensor_statistics import RECORDING, MissingData
     "learning-rate",
     RuleKind.CAUSE,
     "the learning rate doesn't suit the model",
+    signal="excess",
     proof=proofs.Shown("update-ratios"),
     thresholds=(large_updates.STEP_RATIO_HIGH, small_updates.STEP_RATIO_LOW),
 )
-def learning_rate(evidence: Evidence) -> Iterator[Finding]:
+def learning_rate(evidence: Evidence) -> Iterator[Measurement]:
     """Measure by what factor the updates' size is beyond its limit. That size is a change's norm over its weight's.
 
     The updates are too large or too small, and the outcome is bad. The limit is lower where the loss jumps or units
@@ -36,4 +36,4 @@ def learning_rate(evidence: Evidence) -> Iterator[Finding]:
         small_updates.throughout,
     )
     measurements = filter(None, (measure(evidence, loss) for measure in measures))
-    yield from judged((measurement._replace(least=1) for measurement in measurements), "excess")
+    yield from first_fault(measurement._replace(least=1) for measurement in measurements)

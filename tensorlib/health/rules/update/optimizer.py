@@ -6,12 +6,13 @@ import numpy as np
 
 from tensorlib.core.data import numpy_dtype
 from tensorlib.core.selection import Threshold
-from tensorlib.core.text import number
+from tensorlib.core.text import at_line, number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
-from tensorlib.health.finding import EXACT, Finding
+from tensorlib.health.finding import EXACT
+from tensorlib.health.measurement import Measurement
 from tensorlib.health.outcome import Outcome
-from tensorlib.health.rule import RuleKind, at_line, parameters_text, rule, warning
+from tensorlib.health.rule import RuleKind, parameters_text, rule, warning
 from tensorlib.health.tensor_statistics import RECORDING, MissingData
 from tensorlib.semantics.name_hints import has_decoupled_weight_decay
 
@@ -29,9 +30,10 @@ _LEAST_OPTIMIZERS = 4  # A training in stages has a few.
     "weight-decay",
     RuleKind.CAUSE,
     "weight decay outweighs the gradients",
+    signal="size_kept",
     proof=proofs.by("over-steps"),
 )
-def weight_decay(evidence: Evidence) -> Iterator[Finding]:
+def weight_decay(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the median weight's norm as a share of its initial norm.
 
     Weight decay is about as strong as the gradient, the weights shrink, and the loss stays high. It needs saved weights
@@ -65,7 +67,7 @@ def weight_decay(evidence: Evidence) -> Iterator[Finding]:
         if decay
         else "Something pulls the weights to zero"
     )
-    yield warning(
+    finding = warning(
         name,
         first.step if first else evidence.matrices[0][0].step,
         f"{setting}: the typical weight has shrunk to {number(100 * typical, 2)}% of its first size, and {name} to "
@@ -77,8 +79,9 @@ def weight_decay(evidence: Evidence) -> Iterator[Finding]:
             else ""
         ),
         source=optimizer.source if optimizer else None,
-        evidence={"weight_decay": decay or None, "size_kept": typical},
+        evidence={"weight_decay": decay or None},
     )
+    yield Measurement(typical, finding)
 
 
 def _decay_to_gradient_ratio(evidence: Evidence, name: str) -> float:
@@ -97,10 +100,11 @@ def _decay_to_gradient_ratio(evidence: Evidence, name: str) -> float:
     "optimizer-eps",
     RuleKind.CAUSE,
     "the optimizer's eps is zero in the weights' type",
+    signal="eps",
     proof=proofs.Shown("eps"),
 )
-def optimizer_eps(evidence: Evidence) -> Iterator[Finding]:
-    """Check whether the optimizer's eps rounds to zero in a parameter's dtype.
+def optimizer_eps(evidence: Evidence) -> Iterator[Measurement]:
+    """Measure the optimizer's eps against the smallest number of a parameter's dtype.
 
     The optimizer's `eps` rounds to zero in the weights' number type. It needs a recording.
     """
@@ -112,7 +116,7 @@ def optimizer_eps(evidence: Evidence) -> Iterator[Finding]:
                 and stats.dtype in (*_HALF_DTYPES, "float32")
                 and np.array(eps).astype(numpy_dtype(stats.dtype)) == 0
             ):
-                yield warning(
+                finding = warning(
                     name,
                     audit.step,
                     f"{optimizer.kind}'s eps of {number(float(eps))} is zero in {stats.dtype}, the type of {name}. "
@@ -122,8 +126,8 @@ def optimizer_eps(evidence: Evidence) -> Iterator[Finding]:
                     else "Set eps above zero.",
                     basis=EXACT,
                     source=optimizer.source,
-                    evidence={"eps": eps},
                 )
+                yield Measurement(eps, finding)
                 return
 
 
@@ -131,10 +135,11 @@ def optimizer_eps(evidence: Evidence) -> Iterator[Finding]:
     "updates-lost",
     RuleKind.CAUSE,
     "16-bit weights round their updates away",
+    signal="unchanged_share",
     proof=proofs.by("updates"),
     thresholds=(LOST_SHARE,),
 )
-def updates_lost(evidence: Evidence) -> Iterator[Finding]:
+def updates_lost(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the share of values that get gradients but never change in a 16-bit dtype.
 
     A large share of 16-bit weights gets gradients but has never changed, because the updates are rounded away. It needs
@@ -154,7 +159,7 @@ def updates_lost(evidence: Evidence) -> Iterator[Finding]:
     share = sum(stuck.values()) / sum(stats.count for stats in trained.values())
     if share > evidence.limits[LOST_SHARE]:
         names = [name for name in sorted(stuck, key=lambda name: -stuck[name]) if stuck[name]]
-        yield warning(
+        finding = warning(
             names[0],
             evidence.training.audits[0].step,
             f"{share:.0%} of the values that have gradients haven't changed by step {latest.step:,}, in "
@@ -163,12 +168,18 @@ def updates_lost(evidence: Evidence) -> Iterator[Finding]:
             "Keep the trained weights in float32, and use autocast for the forward pass.",
             others=names[1:],
             basis=EXACT,
-            evidence={"unchanged_share": share},
         )
+        yield Measurement(share, finding)
 
 
-@rule("optimizer-reset", RuleKind.CAUSE, "the optimizer is made anew again and again", proof=proofs.Shown("optimizers"))
-def optimizer_reset(evidence: Evidence) -> Iterator[Finding]:
+@rule(
+    "optimizer-reset",
+    RuleKind.CAUSE,
+    "the optimizer is made anew again and again",
+    signal="optimizers",
+    proof=proofs.Shown("optimizers"),
+)
+def optimizer_reset(evidence: Evidence) -> Iterator[Measurement]:
     """Count the updates that are the first of an optimizer with a state.
 
     Most updates are the first of a new optimizer that has momentum. A new one for each round is a note. It needs a
@@ -180,7 +191,7 @@ def optimizer_reset(evidence: Evidence) -> Iterator[Finding]:
         return
     made, updates, source = latest.counts.first_updates, latest.counts.updates, stateful[0].source
     # Rounds of federated learning, pruning or relabelling each start afresh on purpose, and then take many steps.
-    yield warning(
+    finding = warning(
         "loss",
         first.step,
         f"The {updates:,} updates{at_line(source)} are made by {made:,} different {stateful[0].kind} optimizers, "
@@ -189,5 +200,6 @@ def optimizer_reset(evidence: Evidence) -> Iterator[Finding]:
         "warning" if made > updates / 2 and updates >= _LEAST_STEPS_UNCHANGED else "note",
         basis=EXACT,
         source=source,
-        evidence={"optimizers": made, "updates": updates},
+        evidence={"updates": updates},
     )
+    yield Measurement(made, finding)
