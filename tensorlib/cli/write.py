@@ -41,10 +41,8 @@ def export(options: Namespace) -> int:
             "--scale and --clip go with --dtype, and that with --format npy. Add them, or add --shape for a raw dump."
         )
     bins.checked(options.bins)
-    selection, folder = (
-        selection_of(options, as_stored=options.format in ("csv", "npy")),
-        Path(options.out).expanduser(),
-    )
+    selection = selection_of(options, as_stored=options.format in ("csv", "npy"))
+    folder = Path(options.out).expanduser()
     warnings: list[str] = []
     failed: list[Skipped] = []
     with progress_bar("Exporting") as progress:

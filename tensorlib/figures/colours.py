@@ -93,10 +93,8 @@ class Scale:
     def legend_texts(self, values: Array) -> tuple[str, str]:
         """Returns the labels of the colour bar's ends, with ≤ or ≥ where values are clipped."""
         finite, (low, high) = values[np.isfinite(values)], self.end_texts
-        low, high = (
-            f"≤ {low}" if np.any(finite < self.low) else low,
-            f"≥ {high}" if np.any(finite > self.high) else high,
-        )
+        low = f"≤ {low}" if np.any(finite < self.low) else low
+        high = f"≥ {high}" if np.any(finite > self.high) else high
         return low, f"{high}, log scale" if self.log else high
 
     def paint(self, values: Array) -> Array:
@@ -142,11 +140,9 @@ def class_colour(label: int, palette: tuple[str, ...] = ()) -> tuple[int, ...]:
         return rgb(palette[label])
     if label <= len(SERIES):
         return rgb(SERIES[label - 1] if label else "#1b1b2f")
-    hue, saturation, value = (
-        label * 0.618033988749895 % 1,
-        0.45 + label * 0.754877666 % 1 / 2,
-        0.55 + label * 0.569840291 % 1 * 0.45,
-    )
+    hue = label * 0.618033988749895 % 1
+    saturation = 0.45 + label * 0.754877666 % 1 / 2
+    value = 0.55 + label * 0.569840291 % 1 * 0.45
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, saturation, value))
 
 

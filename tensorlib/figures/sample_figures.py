@@ -324,11 +324,9 @@ def suspect_examples(
     run: Run, splits: Sequence[Split], split: Split, count: int
 ) -> tuple[Cards | Passages | Table, list[int]]:
     """Show the most suspect samples whose inputs were kept, and return their rows."""
-    kept, predictions, losses = (
-        {example.row: example for example in split.examples},
-        review.usual_predictions(split),
-        review.last_losses(split),
-    )
+    kept = {example.row: example for example in split.examples}
+    predictions = review.usual_predictions(split)
+    losses = review.last_losses(split)
     rows = [row for row in review.suspects(split)[: 2 * count].tolist() if row in kept][:count]
 
     def caption(row: int) -> str:

@@ -158,10 +158,8 @@ class LossCurve:
         levels = np.array([logs[0], *(np.median(logs[start : start + width]) for start in starts)])
         margins = _RELAPSE_STANDARD_ERRORS * noise / np.sqrt([1, *[width] * len(starts)])
         index = int(np.argmin(levels + margins))
-        best, late = (
-            float(np.exp(levels[index])),
-            float(np.median(self.values[-max(len(logs) // 5, _LEAST_POINTS_AFTER) :])),
-        )
+        best = float(np.exp(levels[index]))
+        late = float(np.median(self.values[-max(len(logs) // 5, _LEAST_POINTS_AFTER) :]))
         has_lost_much = late - best > ((self.chance or self.first) - best) / _RELAPSE_GAIN_DIVISOR
         if not has_lost_much or math.log(late / best) < max(math.log(_RELAPSE_RATIO), margins[index]):
             return None

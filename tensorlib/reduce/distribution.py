@@ -71,10 +71,8 @@ class Distribution:
             points = np.concatenate([points, bounds.min(0)[order], bounds.max(0)[order]])
             below = np.concatenate([below, cumulative - summary.sketch_counts[order], cumulative])
         if summary.quantiles.size:
-            points, below = (
-                np.append(points, summary.quantiles),
-                np.append(below, np.array(QUANTILES) * self.total / 100),
-            )
+            points = np.append(points, summary.quantiles)
+            below = np.append(below, np.array(QUANTILES) * self.total / 100)
         if not self.total:
             points, below = np.zeros(1), np.zeros(1)
         points = np.clip(points, summary.min, summary.max) if summary.min is not None else points
@@ -126,10 +124,8 @@ class Distribution:
         edges = binning.plan(low, high, bins, integer).edges
         if magnitudes:
             sizes = 10 ** np.minimum(np.append(edges[:-1], edges[-1] + 1e-9), 308)
-            cumulative, total = (
-                self.below(sizes) - self.below(-sizes) - self.summary.zeros,
-                self.total - self.summary.zeros,
-            )
+            cumulative = self.below(sizes) - self.below(-sizes) - self.summary.zeros
+            total = self.total - self.summary.zeros
         else:
             cumulative, total = self.below(edges), self.total
         cumulative = np.clip(np.rint(cumulative), 0, total).astype(np.int64)

@@ -326,13 +326,11 @@ def _products(a: Array, b: Array, totals: Array) -> None:
     for i in range(a.size):
         x, y = np.float64(_float_of(a[i])), np.float64(_float_of(b[i]))
         delta = _difference(x, y)
-        abs_sum, aa, bb, ab, squared_error = (
-            abs_sum + abs(x),
-            aa + x * x,
-            bb + y * y,
-            ab + x * y,
-            squared_error + delta * delta,
-        )
+        abs_sum = abs_sum + abs(x)
+        aa = aa + x * x
+        bb = bb + y * y
+        ab = ab + x * y
+        squared_error = squared_error + delta * delta
     totals[0] += abs_sum
     totals[1] += aa
     totals[2] += bb

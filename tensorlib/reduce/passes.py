@@ -253,11 +253,9 @@ def take(data: Data, axis: int, indices: Sequence[int]) -> Array:
     """Does np.take without holding the rest of the tensor in memory."""
     source, axes = data.as_stored()
     stored_axis = axes[axis]
-    outer, channels, inner = (
-        math.prod(source.shape[:stored_axis]),
-        source.shape[stored_axis],
-        math.prod(source.shape[stored_axis + 1 :]),
-    )
+    outer = math.prod(source.shape[:stored_axis])
+    channels = source.shape[stored_axis]
+    inner = math.prod(source.shape[stored_axis + 1 :])
     wanted = np.asarray(indices, np.intp)
     with source.open() as reader:
         taken = np.empty((outer, len(wanted), inner), reader(0, 0).dtype)

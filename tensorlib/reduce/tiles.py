@@ -182,10 +182,8 @@ def _mean(data: Data, axis: int) -> Data:
 def _gather(data: Data, picks: Mapping[int, Array], pools: Mapping[int, int]) -> Array:
     """Indexes the axes in `picks` and pools those in `pools`, reading only the blocks that are needed."""
     source, stored_axes = data.as_stored()
-    picks, pools = (
-        {stored_axes[axis]: pick for axis, pick in picks.items()},
-        {stored_axes[axis]: size for axis, size in pools.items()},
-    )
+    picks = {stored_axes[axis]: pick for axis, pick in picks.items()}
+    pools = {stored_axes[axis]: size for axis, size in pools.items()}
     shape = [
         len(picks[axis]) if axis in picks else -(-size // pools.get(axis, 1)) for axis, size in enumerate(source.shape)
     ]

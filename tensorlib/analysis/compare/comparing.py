@@ -124,10 +124,8 @@ def _judged(
     judgement, judged = Judgement(is_rounding=True), list[int]()
     for indices in by_frame.values():
         if not all(comparison.pairs[index].close for index in indices):
-            judgement, judged = (
-                error_jumps.judge([errors[index] for index in indices], comparison.order_known, graph),
-                indices,
-            )
+            judgement = error_jumps.judge([errors[index] for index in indices], comparison.order_known, graph)
+            judged = indices
             if not judgement.is_rounding:
                 break
     if paired.has_only_scalars:  # A curve is no layer, and can't be at fault.

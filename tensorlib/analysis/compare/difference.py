@@ -265,10 +265,8 @@ def _chunk_stats(stored_a: Array, stored_b: Array, start: int, rtol: float) -> _
         return _ChunkStats(count, only_a, only_b, scale, sums)
     ratios = error / np.maximum(larger, 5e-324)
     relative_at = int(ratios.argmax())
-    worst, worst_relative = (
-        (float(error[worst_at]), start + worst_at),
-        (float(ratios[relative_at]), start + relative_at),
-    )
+    worst = (float(error[worst_at]), start + worst_at)
+    worst_relative = (float(ratios[relative_at]), start + relative_at)
     return _ChunkStats(count, only_a, only_b, scale, sums, worst, worst_relative, float((error - rtol * larger).max()))
 
 

@@ -87,10 +87,8 @@ def _has_its_class_first(rows: Array) -> bool:
 
 def _pictures_in(part: BoxTensors, class_count: int | None, is_yolo: bool) -> Iterator[tuple[str, Array]]:
     """Yield each picture's key, with rows of the box's four numbers, its label, its score and whether it is a crowd."""
-    boxes, columns = (
-        read_float64(part.boxes.data),
-        {name: read_float64(tensor.data) for name, tensor in part.columns.items()},
-    )
+    boxes = read_float64(part.boxes.data)
+    columns = {name: read_float64(tensor.data) for name, tensor in part.columns.items()}
     is_padded = boxes.ndim == 3 and part.key is None
     if (logits := columns.pop("logits", None)) is not None and logits.shape[:-1] == boxes.shape[:-1] and is_padded:
         for index, (own, of_picture) in enumerate(zip(boxes, logits, strict=True)):

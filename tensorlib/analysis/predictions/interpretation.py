@@ -184,10 +184,8 @@ def _with_threshold(
     ):
         return replace(inputs, threshold=0.5) if inputs.task == "multilabel" else inputs
     reason = ""
-    size, spans = (
-        math.prod(prediction_stats.shape),
-        prediction_stats.low < 0.5 < prediction_stats.high and prediction_stats.high - prediction_stats.low > 0.5,
-    )
+    size = math.prod(prediction_stats.shape)
+    spans = prediction_stats.low < 0.5 < prediction_stats.high and prediction_stats.high - prediction_stats.low > 0.5
     if other_scale := _other_scale(prediction_stats):
         scale, threshold = other_scale
         is_named = prediction_names.suggest_rescaled_probabilities(words)

@@ -43,10 +43,8 @@ def screen(weight: Tensor, axis: int) -> Screen:
     with channel_rows(weight.data, axis, PIECE // 4) as (blocks, read):
 
         def add(rows: range) -> None:
-            values, block = (
-                as_float32(read(rows) if is_narrow else as_float(read(rows)) / unit),
-                slice(rows.start, rows.stop),
-            )
+            values = as_float32(read(rows) if is_narrow else as_float(read(rows)) / unit)
+            block = slice(rows.start, rows.stop)
             if threading.get_ident() not in sums:
                 sums[threading.get_ident()] = np.zeros((_BUCKETS, width), np.float32)
             kernel.scan(values[None], statistics[block], np.zeros(0, np.int64))

@@ -49,12 +49,10 @@ class Observer:
     activity: str  # This begins the warning if the observer fails, as in "Saving a step".
 
     def __init__(self, context: Context) -> None:
-        self.context, self.models, self.writer, self.notes = (
-            context,
-            context.models,
-            context.writer,
-            context.writer.notes,
-        )
+        self.context = context
+        self.models = context.models
+        self.writer = context.writer
+        self.notes = context.writer.notes
         self.reports: list[Report] = []
 
     def report(self, make: Callable[[], Facts], step: int | None = None, mode: str = "train") -> None:

@@ -45,10 +45,8 @@ def of_classes(scores: torch.Tensor, target: torch.Tensor, count: int, ignored: 
         return None
     target = target.to(scores.device).long().reshape(scores.shape[:1] + scores.shape[2:])
     if target.numel() == count:
-        labels, is_scored = (
-            target.clamp(0, classes - 1).reshape(count, 1),
-            _are_scored(target, classes, ignored).reshape(count),
-        )
+        labels = target.clamp(0, classes - 1).reshape(count, 1)
+        is_scored = _are_scored(target, classes, ignored).reshape(count)
         logs = scores.reshape(count, classes).float().log_softmax(1)
         losses = -logs.gather(1, labels)[:, 0]
         margins = logs.scatter(1, labels, -math.inf).amax(1) + losses

@@ -79,10 +79,8 @@ class OnnxModel:
             )
         feed = {}
         for name, value in self._inputs.items():
-            array, dtype = (
-                as_array(inputs[name]),
-                self._onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type),
-            )
+            array = as_array(inputs[name])
+            dtype = self._onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
             feed[name] = array.astype(dtype, order="C")
             if dtype.kind != "f" and not np.array_equal(feed[name], array):
                 raise TensorlibError(

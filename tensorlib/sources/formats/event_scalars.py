@@ -81,11 +81,9 @@ class ScalarCollector:
         lengths = words[offsets].clip(0, LONGEST)
         is_record = (self._checksums[lengths] == words[offsets + 8] & 0xFFFFFFFF) & (offsets + lengths + 16 <= size)
         offsets, ends = offsets[is_record], (offsets + lengths + 16)[is_record]
-        steps, starts, continues = (
-            np.zeros(len(offsets), np.int64),
-            offsets + _STEP_OFFSET + 1,
-            np.ones(len(offsets), bool),
-        )
+        steps = np.zeros(len(offsets), np.int64)
+        starts = offsets + _STEP_OFFSET + 1
+        continues = np.ones(len(offsets), bool)
         for shift in range(0, 56, 7):
             byte = raw[starts] * continues
             steps |= (byte & 0x7F).astype(np.int64) << shift

@@ -128,10 +128,8 @@ def _body(
         role, layout, operation, layer, position = uses.get(name, _Use(Role.BUFFER if "_output" in name else None))
         stem, ending = _split_generated_name(name)
         label = labels[stem] + ending if stem in labels else ""
-        layer, position = (
-            layer_of(labels[stem]) if label else layer,
-            first_uses.get(name) if position is None else position,
-        )
+        layer = layer_of(labels[stem]) if label else layer
+        position = first_uses.get(name) if position is None else position
         try:
             with parsing(file.name):
                 entry = Entry(name or "unnamed", data(), role, layout, label, operation, layer=layer, position=position)
@@ -244,11 +242,9 @@ def _data(file: File, tensor: Message) -> Data:
     blob, (offset, length) = file.blob, tensor.span(9)
     if tensor.number(14) == 1:
         where = {pair.text(1): pair.text(2) for pair in tensor.messages(13)}
-        blob, offset, length = (
-            file.sibling(where["location"]).blob,
-            int(where.get("offset", 0)),
-            int(where.get("length", size)),
-        )
+        blob = file.sibling(where["location"]).blob
+        offset = int(where.get("offset", 0))
+        length = int(where.get("length", size))
     elif 9 not in tensor and size and code in _FOUR_BITS:  # Each number of the list holds a pair.
         return nibbles(Rebuilt((size,), "uint8", (blob,), lambda: _listed_values(file, tensor, "uint8")), shape, dtype)
     elif 9 not in tensor and size:

@@ -30,10 +30,8 @@ def resolve(log: RawLog, leader: str) -> Resolved:
     series = log.series
     starts = np.flatnonzero(leading.steps[1:] < leading.steps[:-1]) + 1
     if len(starts) > len(leading) / 4 and len(np.unique(leading.steps)) == len(leading):  # Its rows were sorted anew.
-        series, starts = (
-            {name: scalar[np.argsort(scalar.steps, kind="stable")] for name, scalar in series.items()},
-            starts[:0],
-        )
+        series = {name: scalar[np.argsort(scalar.steps, kind="stable")] for name, scalar in series.items()}
+        starts = starts[:0]
     chain, *attempts = _split_at_restarts(series, leading, starts)
     chains, superseded, carried_on = {name: [scalar] for name, scalar in chain.items()}, [], 0
     for start, attempt in zip(starts.tolist(), attempts, strict=True):
@@ -73,10 +71,8 @@ def _split_at_restarts(series: Mapping[str, Series], leading: Series, starts: Ar
     for name, scalar in series.items():
         cuts = []
         # Between the leader's last point and its next, this series belongs to the next attempt once it goes back.
-        lows, highs = (
-            scalar.order.searchsorted(leading.order[starts - 1], "right"),
-            scalar.order.searchsorted(leading.order[starts]),
-        )
+        lows = scalar.order.searchsorted(leading.order[starts - 1], "right")
+        highs = scalar.order.searchsorted(leading.order[starts])
         for low, high, first_step in zip(lows.tolist(), highs.tolist(), leading.steps[starts].tolist(), strict=True):
             restarts = (
                 index

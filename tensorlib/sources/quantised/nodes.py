@@ -53,10 +53,8 @@ def mark(node: Node, constants: Mapping[str, Entry]) -> None:
         if node.operation == "MatMulNBits":
             if inputs[4]:
                 raise ValueError("its columns are shuffled")
-            data, packing = (
-                _blockwise(node, *map(_data, (codes, *parameters))),
-                f"ONNX MatMulNBits, {node.numbers.get('bits', 4)} bits",
-            )
+            data = _blockwise(node, *map(_data, (codes, *parameters)))
+            packing = f"ONNX MatMulNBits, {node.numbers.get('bits', 4)} bits"
             codes.real = Dequantised(data, packing, tuple(parameters), (ending[0], ""), Role.WEIGHT, Layout.LAST_IN_OUT)
             return
         axis = node.numbers.get("axis", _AFFINE[node.operation][1])

@@ -106,10 +106,8 @@ class Resume:
 
     @cached_property
     def rate(self) -> Sides | None:
-        earlier, later = (
-            self.rates.values[self.rates.steps < self.step],
-            self.rates.values[self.rates.steps >= self.step],
-        )
+        earlier = self.rates.values[self.rates.steps < self.step]
+        later = self.rates.values[self.rates.steps >= self.step]
         # The first rate is the one that the optimizer was made or restored with. The scheduler sets the second.
         return Sides(float(earlier[-1]), float(later[:2][-1])) if len(earlier) and len(later) else None
 

@@ -104,10 +104,8 @@ def _restarted_data(start: Resume) -> Iterator[Measurement]:
             f"{_at(start)}, the data starts again: {found.repeated:,} of the {plural(found.seen, 'sample')} from "
             "before it are trained on a second time, while others haven't had their first."
         )
-        share, numbers = (
-            found.repeated / min(found.seen, found.later),
-            {"repeated": found.repeated, "samples": found.seen},
-        )
+        share = found.repeated / min(found.seen, found.later)
+        numbers = {"repeated": found.repeated, "samples": found.seen}
         yield _lost(start, share, message, advice, _REPEATED_SHARE, basis=EXACT, evidence=numbers, exhibit="repeats")
     if replay := data_order.replayed_batches(start):
         message = (

@@ -44,10 +44,8 @@ def same_batch(evidence: Evidence) -> Iterator[Measurement]:
     fingerprints, least = evidence.training.noted(lambda facts: facts.input_fingerprint), _LEAST_REPEATS
     if not fingerprints:
         saved = next(iter(evidence.needs(evidence.series(Role.INPUT), "inputs", LEAST_SAVES)))
-        fingerprints, least = (
-            [(tensor.step or 0, evidence.is_unchanged(tensor, saved[-1])) for tensor in saved],
-            LEAST_SAVES,
-        )
+        fingerprints = [(tensor.step or 0, evidence.is_unchanged(tensor, saved[-1])) for tensor in saved]
+        least = LEAST_SAVES
     if few := _few_samples(evidence):
         yield few
         return
@@ -58,12 +56,10 @@ def same_batch(evidence: Evidence) -> Iterator[Measurement]:
     inputs = evidence.inputs
     if repeats < least or not inputs:
         return
-    size, step, loss, held_out = (
-        inputs[-1][1].shape[0],
-        fingerprints[-repeats][0],
-        evidence.loss,
-        evidence.evaluation_loss,
-    )
+    size = inputs[-1][1].shape[0]
+    step = fingerprints[-repeats][0]
+    loss = evidence.loss
+    held_out = evidence.evaluation_loss
     repetition = next(
         (batch.repeated for _, batch in reversed(evidence.batches) if batch.repeated), Repetition(1, None)
     )
@@ -159,10 +155,8 @@ def unshuffled(evidence: Evidence) -> Iterator[Measurement]:
 
     Labels differ much more from batch to batch than within a batch. It needs saved targets and loss.
     """
-    labels, targets = (
-        evidence.label_statistics,
-        [target for _, target in evidence.targets if target.kind in ("classes", "binary")],
-    )
+    labels = evidence.label_statistics
+    targets = [target for _, target in evidence.targets if target.kind in ("classes", "binary")]
     if len(labels) < LEAST_SAVES or not targets:
         raise MissingData("the labels of several batches")
     steps, sizes, means, stds = np.array([(step, stats.count, stats.mean, stats.std) for step, stats in labels]).T

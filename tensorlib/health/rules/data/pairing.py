@@ -106,10 +106,8 @@ def _targets_differ(evidence: Evidence) -> Measurement | None:
         theirs = test.split.random.get("target_values")
         if theirs is None or theirs.shape[1:] != ours.shape[1:] or min(len(ours), len(theirs)) < _LEAST_SAMPLES:
             continue
-        gaps, errors = (
-            np.abs(ours.mean(0) - theirs.mean(0)),
-            np.sqrt(ours.var(0) / len(ours) + theirs.var(0) / len(theirs)),
-        )
+        gaps = np.abs(ours.mean(0) - theirs.mean(0))
+        errors = np.sqrt(ours.var(0) / len(ours) + theirs.var(0) / len(theirs))
         is_apart = (
             (gaps > _STANDARD_ERRORS * errors) & (gaps > _LEAST_SHIFT * theirs.std(0)) & (ours.std(0) > theirs.std(0))
         )

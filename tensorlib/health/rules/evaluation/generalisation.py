@@ -80,10 +80,8 @@ def overfit(evidence: Evidence) -> Iterator[Measurement]:
 
     The evaluation loss rises from its lowest, while the training loss falls to under half of it. It is a warning.
     """
-    held_out, trained = (
-        require_loss(evidence.evaluation_loss, _LEAST_OVERFIT_POINTS, "an evaluation"),
-        require_loss(evidence.loss, _LEAST_OVERFIT_POINTS),
-    )
+    held_out = require_loss(evidence.evaluation_loss, _LEAST_OVERFIT_POINTS, "an evaluation")
+    trained = require_loss(evidence.loss, _LEAST_OVERFIT_POINTS)
     padded = np.pad(held_out.values, 1, "edge")
     smooth = np.median([padded[:-2], padded[1:-1], padded[2:]], axis=0)
     best = int(smooth.argmin())
