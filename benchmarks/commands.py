@@ -26,7 +26,7 @@ with safetensors.safe_open(sys.argv[1], "pt") as a, safetensors.safe_open(sys.ar
 ACCUMULATOR = """import sys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 log = EventAccumulator(sys.argv[1], {"scalars": 0}).Reload()
-print([min(one.value for one in log.Scalars(tag)) for tag in log.Tags()["scalars"]])"""
+print([min(event.value for event in log.Scalars(tag)) for tag in log.Tags()["scalars"]])"""
 _caches = itertools.count()
 
 

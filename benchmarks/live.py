@@ -21,9 +21,11 @@ def save(writer, step):
     names = [f"layers.{at // 5}.part{'abcde'[at % 5]}" for at in range(100)]
     values = {name: np.random.default_rng(at).standard_normal((32, 32), np.float32) for at, name in enumerate(names)}
     items = [
-        Item(pattern.format(name), writer.spool().add_array(one + rng.normal(0, 0.01, one.shape).astype("f4")), role)
+        Item(
+            pattern.format(name), writer.spool().add_array(value + rng.normal(0, 0.01, value.shape).astype("f4")), role
+        )
         for pattern, role in KINDS.items()
-        for name, one in values.items()
+        for name, value in values.items()
     ]
     for earlier in range(max(step - 9, 0), step + 1):
         writer.log(earlier, "train", {"loss": 0.1 + 2 / (1 + earlier / 20)})

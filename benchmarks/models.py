@@ -26,15 +26,15 @@ def trained(rng, shape):
 def write_llama(path, perturbed_path):
     """Twelve blocks make 2 GB in bfloat16. The blocks share their values, which saves time and no reader knows."""
     rng = np.random.default_rng(0)
-    own = {kind: trained(rng, shape) for kind, shape in {**SIDES, "embed_tokens": (VOCABULARY, WIDTH)}.items()}
-    own["self_attn.k_proj"][7] *= 12
-    own |= {f"{kind}_layernorm": rng.lognormal(-1, 0.2, WIDTH).astype("f4") for kind in ("input", "post_attention")}
+    by_kind = {kind: trained(rng, shape) for kind, shape in {**SIDES, "embed_tokens": (VOCABULARY, WIDTH)}.items()}
+    by_kind["self_attn.k_proj"][7] *= 12
+    by_kind |= {f"{kind}_layernorm": rng.lognormal(-1, 0.2, WIDTH).astype("f4") for kind in ("input", "post_attention")}
     for file in path, perturbed_path:
-        narrow = {kind: values.astype(ml_dtypes.bfloat16) for kind, values in own.items()}
+        narrow = {kind: values.astype(ml_dtypes.bfloat16) for kind, values in by_kind.items()}
         weights = {"model.embed_tokens.weight": narrow.pop("embed_tokens")}
-        weights |= {f"model.layers.{at}.{kind}.weight": one for at in range(12) for kind, one in narrow.items()}
+        weights |= {f"model.layers.{at}.{kind}.weight": weight for at in range(12) for kind, weight in narrow.items()}
         save_file(weights, file)
-        for values in own.values():
+        for values in by_kind.values():
             values += np.float32(4e-4) * rng.standard_normal(values.shape[-1:], np.float32)
 
 

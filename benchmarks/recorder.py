@@ -146,7 +146,7 @@ def lora(folder):
     base_size = sum(parameter.nbytes for parameter in base.parameters())
     model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
     with recording(folder, every=1):
-        optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], 1e-4)
+        optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-4)
         for _ in range(3):
             tokens = torch.randint(1000, (4, 128))
             model(input_ids=tokens, labels=tokens).loss.backward()

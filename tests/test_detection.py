@@ -131,11 +131,11 @@ def test_yolo_s_files_beside_their_pictures(cli, tmp_path):
     for folder, rows in ("labels", annotations["annotations"]), ("runs/detect/labels", results):
         (tmp_path / folder).mkdir(parents=True)
         for image in range(12):
-            own = [row for row in rows if row["image_id"] == image]
-            shares = in_form(own, "cxcywh", (WIDTH, HEIGHT) * 2)
+            of_image = [row for row in rows if row["image_id"] == image]
+            shares = in_form(of_image, "cxcywh", (WIDTH, HEIGHT) * 2)
             lines = [
                 [row["category_id"], *box, *filter(None, [row.get("score")])]
-                for row, box in zip(own, shares, strict=True)
+                for row, box in zip(of_image, shares, strict=True)
             ]
             (tmp_path / folder / f"scan_{image}x.txt").write_text(
                 "".join(" ".join(map(str, line)) + "\n" for line in lines)
@@ -221,10 +221,10 @@ class Detector(nn.Module):
         if self.training:
             return {
                 "loss_box_reg": sum(
-                    (own - true["boxes"]).abs().mean() for own, true in zip(found, targets, strict=True)
+                    (boxes - true["boxes"]).abs().mean() for boxes, true in zip(found, targets, strict=True)
                 )
             }
-        return [{"boxes": own, "labels": torch.ones(1).long(), "scores": own[:, 0] / 50} for own in found]
+        return [{"boxes": boxes, "labels": torch.ones(1).long(), "scores": boxes[:, 0] / 50} for boxes in found]
 
 
 def test_a_recorded_evaluation_takes_its_targets_from_the_loader(cli, tmp_path):
@@ -250,8 +250,8 @@ def test_a_recorded_evaluation_takes_its_targets_from_the_loader(cli, tmp_path):
             optimizer.step()
             optimizer.zero_grad()
         with torch.no_grad():
-            found = [own for images, _ in loader for own in model.eval()(list(images))]
-    corners = torch.cat([own["boxes"] for own in found]).double()
+            found = [result for images, _ in loader for result in model.eval()(list(images))]
+    corners = torch.cat([result["boxes"] for result in found]).double()
     sized = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], 1).tolist()
     results = [{"image_id": i, "category_id": 1, "bbox": box, "score": box[0]} for i, box in enumerate(sized)]
     scored = cli("score", tmp_path, "--json").json
@@ -325,11 +325,11 @@ def test_a_list_of_batches_is_scored_whole(cli, tmp_path):
     annotations, results = scene(2)
 
     def listed(rows, **columns):
-        own = [[row for row in rows if row["image_id"] == image] for image in range(12)]
+        by_image = [[row for row in rows if row["image_id"] == image] for image in range(12)]
         return [
             {"boxes": torch.tensor(in_form(part, "xyxy"))}
             | {name: torch.tensor(column(part, key)) for name, key in columns.items()}
-            for part in own
+            for part in by_image
         ]
 
     predictions = listed(results, labels="category_id", scores="score")

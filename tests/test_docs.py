@@ -44,4 +44,6 @@ def test_the_table_of_rules_is_that_of_their_declarations(cli):
     assert {name: text.strip() for name, text in rows} == {name: rule.title for name, rule in RULES.items()}
     assert all(len(rule.description) > 1 for rule in RULES.values())
     listed = re.findall(r"--set (\w+)=(\S+)", cli("rules", *RULES).out)
-    assert {name: float(value) for name, value in listed} == {name: one.default for name, one in THRESHOLDS.items()}
+    assert {name: float(value) for name, value in listed} == {
+        name: threshold.default for name, threshold in THRESHOLDS.items()
+    }

@@ -74,8 +74,10 @@ def test_neighbours_agree_with_scikit_learn(flag, metric, folder, cli):
     distances, rows = NearestNeighbors(metric=metric).fit(MATRIX.astype("f8")).kneighbors(n_neighbors=10)
 
     names = [*TOKENS, "<oov bucket 0>", "<oov bucket 1>"]
-    assert [(one["index"], one["label"]) for one in found] == [(row, names[row]) for row in rows[3]]
-    assert [1 - one["cosine"] if flag == "cosine" else one["distance"] for one in found] == pytest.approx(distances[3])
+    assert [(neighbour["index"], neighbour["label"]) for neighbour in found] == [(row, names[row]) for row in rows[3]]
+    assert [
+        1 - neighbour["cosine"] if flag == "cosine" else neighbour["distance"] for neighbour in found
+    ] == pytest.approx(distances[3])
 
 
 def test_too_many_labels_give_both_counts(folder, cli):

@@ -67,7 +67,7 @@ def test_any_layout(seed, cli, tmp_path):
     layout, ids = LAYOUTS[seed % len(LAYOUTS)], IDS[rng.integers(len(IDS))]
     for words, arrays in zip(WORDS, (TARGETS, PREDICTIONS, INPUTS), strict=True):
         word, suffix = rng.choice(words), rng.choice([".npy", ".png"])
-        write_all(tmp_path / "run", [layout.format(word=word, id=own) for own in ids], arrays, suffix)
+        write_all(tmp_path / "run", [layout.format(word=word, id=sample) for sample in ids], arrays, suffix)
     result = cli("score", tmp_path / "run", "--json")
     assert result.status == 0, (result.err, *sorted(path.name for path in tmp_path.rglob(f"*{ids[1]}*")))
     assert (result.json["samples"], result.json["metrics"]["miou"]) == (12, miou())

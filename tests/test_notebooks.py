@@ -32,7 +32,7 @@ FIGURES = {
 
 def results():
     arrays = {f"{NAME}{at}": np.full((40, 3), np.nan if at == 0 else at) for at in range(300)}
-    run, other = tensorlib.open(arrays), tensorlib.open({name: one + 1 for name, one in arrays.items()})
+    run, other = tensorlib.open(arrays), tensorlib.open({name: array + 1 for name, array in arrays.items()})
     values = np.arange(120.0).reshape(40, 3)
     return {
         "run": (run, 300),

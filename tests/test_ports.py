@@ -100,7 +100,11 @@ def test_a_planted_bug_is_the_suspect(bug, dtype):
 @pytest.mark.parametrize("build", [cnn, llama])
 def test_a_sound_port_has_no_suspect(build):
     results = [ported(build, dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)]
-    assert [(one.verdict, one.suspect) for one in results] == [("rounding", None), ("rounding", None), ("equal", None)]
+    assert [(result.verdict, result.suspect) for result in results] == [
+        ("rounding", None),
+        ("rounding", None),
+        ("equal", None),
+    ]
 
 
 def outputs(model, pictures):
@@ -164,11 +168,14 @@ def test_a_layer_of_nan_is_the_worst():
 
 def test_a_fine_tune_has_no_suspect_and_isnt_rounding(resnet18):
     a = {
-        name: torch.tensor(one).bfloat16()
-        for name, one in safetensors.numpy.load_file(resnet18).items()
-        if one.ndim > 1
+        name: torch.tensor(weight).bfloat16()
+        for name, weight in safetensors.numpy.load_file(resnet18).items()
+        if weight.ndim > 1
     }
-    b = {name: one + (0.003 * one.float().std() * torch.randn(one.shape)).bfloat16() for name, one in a.items()}
+    b = {
+        name: weight + (0.003 * weight.float().std() * torch.randn(weight.shape)).bfloat16()
+        for name, weight in a.items()
+    }
     result = tensorlib.compare(a, b)
     assert (result.verdict, result.suspect) == ("differs", None)
 
@@ -199,9 +206,9 @@ def test_outputs_are_aligned_with_those_of_a_fused_export():
     model, values = cnn()
     ours, theirs = {}, {}
     for name, module in (
-        (f"block{at}.{kind}", one)
+        (f"block{at}.{kind}", layer)
         for at in range(4)
-        for kind, one in zip(("conv", "bn", "relu"), model[at], strict=True)
+        for kind, layer in zip(("conv", "bn", "relu"), model[at], strict=True)
     ):
         values = ours[name] = module(values).detach()
         if "conv" not in name:
@@ -222,7 +229,7 @@ def test_weights_are_fused_as_an_export_fused_them(tmp_path):
         assert (result.verdict, len(result.pairs)) == ("equal", 10)
 
     export = onnx.load(tmp_path / "model.onnx")
-    kernel = [one for one in export.graph.initializer if len(one.dims) == 4][2]
+    kernel = [weight for weight in export.graph.initializer if len(weight.dims) == 4][2]
     kernel.raw_data = onnx.numpy_helper.to_array(kernel)[..., ::-1].tobytes()
     onnx.save(export, tmp_path / "broken.onnx")
     assert tensorlib.compare(tmp_path / "model.pt", tmp_path / "broken.onnx", by_order=True).suspect == "2.0.weight"
@@ -275,7 +282,7 @@ def test_what_a_model_returns_first_was_computed_last():
     states = list(rng.normal(size=(5, 4, 8)))
     broken = [state + 0.5 * (at > 2) for at, state in enumerate(states)]
     assert (
-        tensorlib.compare(*({"logits": own[-1], "hidden_states": own} for own in (states, broken))).suspect
+        tensorlib.compare(*({"logits": outputs[-1], "hidden_states": outputs} for outputs in (states, broken))).suspect
         == "hidden_states/3"
     )
 

@@ -360,7 +360,9 @@ def test_both_tails_wrap_and_a_tanh_does_not(dtype, tmp_path):
     wide = np.rint(normal * top / 1.65).astype("i4")
     bounded = {f"bounded_{spread}": np.rint(np.tanh(spread * normal) * top).astype(dtype) for spread in (0.5, 0.7, 1)}
     (finding,) = [
-        one for one in tensorlib.check({"conv": wide.astype(dtype)} | bounded) if one.rule == "clipped-values"
+        finding
+        for finding in tensorlib.check({"conv": wide.astype(dtype)} | bounded)
+        if finding.rule == "clipped-values"
     ]
     assert (finding.name, finding.others) == ("conv", [])
     assert finding.evidence["wrapped"] == pytest.approx(np.mean(wide != wide.astype(dtype)), rel=0.2)

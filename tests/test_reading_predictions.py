@@ -40,7 +40,10 @@ def of_depths(wanted, predicted):
 
 def of_numbers(wanted, predicted):
     functions = reference.mean_absolute_error, reference.root_mean_squared_error, reference.r2_score
-    return {key: one(wanted, predicted.astype("f8")) for key, one in zip(("mae", "rmse", "r2"), functions, strict=True)}
+    return {
+        key: metric(wanted, predicted.astype("f8"))
+        for key, metric in zip(("mae", "rmse", "r2"), functions, strict=True)
+    }
 
 
 def of_labels(wanted, predicted):
@@ -219,7 +222,7 @@ CASES = {
         {"mae": 0},
     ),
     "numbered batches": (
-        {f"{end}_{at}": own[at::3] for end, own in (("pred", LOGITS), ("gt", IDS)) for at in range(3)},
+        {f"{end}_{at}": values[at::3] for end, values in (("pred", LOGITS), ("gt", IDS)) for at in range(3)},
         "classification",
         RIGHT,
     ),
@@ -336,7 +339,9 @@ def test_columns_of_a_table(names, cli, tmp_path):
 @pytest.mark.parametrize("stem", ["{:04}", "{}", "case_{}"])
 def test_a_file_for_each_sample(stem, cli, tmp_path):
     ends = {"images": MAPS[:, :3], "labels": MASKS, "preds": MAP_LOGITS}
-    save_all(tmp_path, {f"{end}/{stem.format(at)}": one for end, own in ends.items() for at, one in enumerate(own)})
+    save_all(
+        tmp_path, {f"{end}/{stem.format(at)}": array for end, parts in ends.items() for at, array in enumerate(parts)}
+    )
     assert tensorlib.open(tmp_path).steps() == []
     assert_scored(cli("score", tmp_path, "--json"), "segmentation", of_masks(MASKS, MAP_LOGITS.argmax(1)))
 
@@ -346,18 +351,18 @@ def test_a_file_for_each_sample(stem, cli, tmp_path):
 
 def test_masks_of_different_sizes(cli, tmp_path):
     ends = {"masks": FIGURES, "predictions": GUESSED}
-    cut = {end: [one[: 30 + at] for at, one in enumerate(own)] for end, own in ends.items()}
-    for end, own in cut.items():
+    cut = {end: [array[: 30 + at] for at, array in enumerate(parts)] for end, parts in ends.items()}
+    for end, parts in cut.items():
         (tmp_path / end).mkdir()
-        for at, one in enumerate(own):
-            Image.fromarray(255 * one.astype("u1")).save(tmp_path / end / f"{at:03}.png")
+        for at, array in enumerate(parts):
+            Image.fromarray(255 * array.astype("u1")).save(tmp_path / end / f"{at:03}.png")
     assert_scored(cli("score", tmp_path, "--json"), "segmentation", of_masks(*map(np.concatenate, cut.values())))
 
 
 @pytest.mark.parametrize("steps", [(0, 1, 2), (100, 200, 300)])
 def test_numbered_batches_are_still_steps(steps, tmp_path):
     save_all(
-        tmp_path, {f"{end}/{step:06}": one for end, one in (("logits", LOGITS), ("labels", IDS)) for step in steps}
+        tmp_path, {f"{end}/{step:06}": array for end, array in (("logits", LOGITS), ("labels", IDS)) for step in steps}
     )
     assert tensorlib.open(tmp_path).steps() == list(steps)
 

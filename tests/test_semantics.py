@@ -66,8 +66,8 @@ def test_a_model_may_return_more_than_its_prediction(tmp_path):
 def test_sources_set_the_narrower_roles(smdebug_trial):
     assert tensorlib.open("demo:healthy").tensor("samples/input").subrole is Subrole.FIXED_SAMPLE
     assert zeros({"samples/input": (2, 3)}).tensor("samples/input").subrole is None
-    activations = [one for one in tensorlib.open(smdebug_trial).as_of(None) if one.role is Role.ACTIVATION]
-    assert {one.subrole is Subrole.LAYER_INPUT for one in activations if "_input_" in one.name} == {True}
+    activations = [tensor for tensor in tensorlib.open(smdebug_trial).as_of(None) if tensor.role is Role.ACTIVATION]
+    assert {tensor.subrole is Subrole.LAYER_INPUT for tensor in activations if "_input_" in tensor.name} == {True}
 
 
 @pytest.mark.parametrize(
@@ -148,9 +148,9 @@ MODELS = {
 def test_the_output_axis_of_a_convolution_without_bias_is_the_modules_own(name, order_kept, tmp_path):
     save_file(MODELS[name].state_dict(), tmp_path / "model.safetensors")
     run = tensorlib.open(MODELS[name].state_dict() if order_kept else tmp_path / "model.safetensors")
-    convolutions = {path: one for path, one in MODELS[name].named_modules() if hasattr(one, "transposed")}
+    convolutions = {path: module for path, module in MODELS[name].named_modules() if hasattr(module, "transposed")}
     assert {path: channel_axis(run.tensor(f"{path}.weight")) for path in convolutions} == {
-        path: int(one.transposed) for path, one in convolutions.items()
+        path: int(module.transposed) for path, module in convolutions.items()
     }
 
 
@@ -158,7 +158,7 @@ def test_a_correction_changes_one_tensor_and_one_run():
     run = zeros({"a_output": (4, 16, 50), "b_output": (4, 16, 50)})
     chosen = axes_of(run.tensor("a_output")).with_kind(1, AxisKind.CHANNEL)
     corrected = run.corrected(Corrections().with_axes("a_output", chosen))
-    assert [kinds(one, name) for one in (corrected, run) for name in run.names()] == [
+    assert [kinds(opened, name) for opened in (corrected, run) for name in run.names()] == [
         "batch channel token",
         *["batch token channel"] * 3,
     ]

@@ -19,7 +19,9 @@ from tests.support.files import save_all
 
 def test_check_names_the_odd_tensorboard_log_and_its_setting(tmp_path, cli):
     (finding,) = [
-        one for one in cli("check", sweeps.sweep(tmp_path), "--json").json["findings"] if one["cause"] is None
+        finding
+        for finding in cli("check", sweeps.sweep(tmp_path), "--json").json["findings"]
+        if finding["cause"] is None
     ]
     assert (finding["rule"], finding["run"], finding["name"]) == ("odd-run", "noisy", "noisy/Loss/train")
     assert finding["advice"] == "It differs in noise (0.3, where the others have 0)."
@@ -28,8 +30,8 @@ def test_check_names_the_odd_tensorboard_log_and_its_setting(tmp_path, cli):
 def test_a_folder_s_name_doesnt_make_its_loss_an_evaluation_loss(tmp_path):
     for seed in range(5):
         values = sweeps.losses(seed, 20, 3 if seed == 4 else 0.1)
-        save_all(tmp_path / f"test_{'abcde'[seed]}", {f"step_{10 * at}/loss": one for at, one in enumerate(values)})
-    (finding,) = [one for one in tensorlib.check(tensorlib.open(tmp_path)) if one.rule == "odd-run"]
+        save_all(tmp_path / f"test_{'abcde'[seed]}", {f"step_{10 * at}/loss": value for at, value in enumerate(values)})
+    (finding,) = [finding for finding in tensorlib.check(tensorlib.open(tmp_path)) if finding.rule == "odd-run"]
     assert finding.message.startswith("In test_e: Its loss departs")
 
 
@@ -69,7 +71,7 @@ def test_a_group_s_mean_and_band_cover_the_runs_that_reach_each_step():
 
 def test_seeds_are_grouped_by_their_other_settings(tmp_path):
     groups = members.groups_of(sweep_runs_in(tensorlib.open(sweeps.sweep(tmp_path))))
-    assert {title: len(own) for title, own in groups.items()} == {"noisy": 1, "noise=0 (5 runs)": 5}
+    assert {title: len(members) for title, members in groups.items()} == {"noisy": 1, "noise=0 (5 runs)": 5}
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_scalars_gathered_in_bulk_equal_tensorboard_s(seed, tmp_path):
                 writer.add_text("said", "something", step)
     reference, run = EventAccumulator(str(tmp_path), {"scalars": 0}).Reload(), tensorlib.open(tmp_path)
     for tag in tags:
-        assert_array_equal(run.curve(tag), np.array([(one.step, one.value) for one in reference.Scalars(tag)]).T)
+        assert_array_equal(run.curve(tag), np.array([(event.step, event.value) for event in reference.Scalars(tag)]).T)
 
 
 def test_a_nan_loss_counts_even_if_its_step_was_never_saved(tmp_path):

@@ -40,7 +40,7 @@ def test_the_screen_misses_no_matrix_of_low_rank(values, is_turned):
     weight, rank = with_singular_values(values, 1024), np.exp(entropy(values))
     run = tensorlib.open({"fc.weight": weight.T.copy() if is_turned else weight})
     assert screening.screen(run.tensor("fc.weight"), 0).least_rank < 1.2 * rank
-    found = [one.evidence["effective_rank"] for one in tensorlib.check(run) if one.rule == "low-rank"]
+    found = [finding.evidence["effective_rank"] for finding in tensorlib.check(run) if finding.rule == "low-rank"]
     assert found == ([pytest.approx(rank, rel=1e-3)] if rank < 128 else [])
 
 
@@ -50,7 +50,7 @@ def test_the_screen_finds_near_copies_among_many_rows(shared):
     weight = rng.standard_normal((30_000, 64), np.float32) + shared * rng.standard_normal(64, np.float32)
     copies, originals = rng.permutation(30_000)[:400].reshape(2, -1)
     weight[copies] = 3 * (weight[originals] + 0.025 * rng.standard_normal((200, 64), np.float32))
-    (finding,) = (one for one in tensorlib.check({"fc.weight": weight}) if one.rule == "duplicate-channels")
+    (finding,) = (finding for finding in tensorlib.check({"fc.weight": weight}) if finding.rule == "duplicate-channels")
     assert finding.channels == sorted([*copies, *originals])
 
 
@@ -69,8 +69,8 @@ def test_the_screen_leaves_exact_statistics(tmp_path):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_one_count_gives_the_histogram_and_the_sketch(seed):
-    own = np.random.default_rng(seed)
-    values = (own.standard_normal(200_000) * 10.0 ** own.integers(-30, 30)).astype("f4")
+    generator = np.random.default_rng(seed)
+    values = (generator.standard_normal(200_000) * 10.0 ** generator.integers(-30, 30)).astype("f4")
     values = [values, values.clip(0), -values.clip(0), np.rint(values * 4 / values.std()), values + 9 * values.std()][
         seed % 5
     ]
@@ -112,7 +112,7 @@ def test_every_point_of_a_long_log_can_be_had(new_style, cli, tmp_path):
     assert run.steps() == run.steps("loss") == list(range(5000))
     np.testing.assert_array_equal(run.curve("loss")[1], values[:, 1])
     assert run.read("accuracy", 1235) == values[1235, 0]
-    assert next((one.rule, one.step) for one in tensorlib.check(run)) == ("non-finite", 3333)
+    assert next((finding.rule, finding.step) for finding in tensorlib.check(run)) == ("non-finite", 3333)
     assert [row["mean"] for row in cli("stats", tmp_path, "--match", "acc", "--json").json["tensors"]] == values[
         :, 0
     ].tolist()
@@ -131,7 +131,7 @@ def test_a_growing_run_is_read_and_checked_for_its_new_saves(tmp_path, monkeypat
     assert follower.report(run).findings == []
     examined, examine = [], checking.examine
     monkeypatch.setattr(
-        checking, "examine", lambda own, *rest: examined.append(len(own.listed_steps())) or examine(own, *rest)
+        checking, "examine", lambda part, *rest: examined.append(len(part.listed_steps())) or examine(part, *rest)
     )
 
     save(60)

@@ -136,7 +136,7 @@ def test_a_lora_adapters_change(tmp_path):
     )
     model.save_pretrained(tmp_path / "adapter")
     layers = [block.self_attn.q_proj for block in base.model.layers]
-    expected = [(one.get_delta_weight("default").norm() / one.base_layer.weight.norm()).item() for one in layers]
+    expected = [(layer.get_delta_weight("default").norm() / layer.base_layer.weight.norm()).item() for layer in layers]
 
     for run, other in (
         (tensorlib.capture(model, batch), None),

@@ -34,5 +34,5 @@ def programs_of(*sets):
         package = importlib.import_module(f"benchmarks.faults.{name}")
         for module in pkgutil.iter_modules(package.__path__):
             declared = vars(importlib.import_module(f"{package.__name__}.{module.name}")).values()
-            found += [one for one in declared if isinstance(one, Program)]
+            found += [value for value in declared if isinstance(value, Program)]
     return found

@@ -23,11 +23,11 @@ def measure(folder):
         yield f"{label}: and its layer and step", f"{len(placed)} of {len(named)}"
         yield f"{label}: both of two causes are named", f"{len(both)} of {len(pairs)}"
         yield f"{label}: a healthy run gets a warning", f"{len(warned)} of {len(healthy)}"
-        for program in [one for one in faulty if one not in named]:
+        for program in [other for other in faulty if other not in named]:
             yield f"  missed {program.name}", _first_alarm(faulty[program])
         for program in warned:
             yield f"  warned of {program.name}", _first_alarm(healthy[program])
 
 
 def _first_alarm(findings):
-    return next((f"{one.rule}: {one.message}" for one in alarms(findings)), "no warning")
+    return next((f"{finding.rule}: {finding.message}" for finding in alarms(findings)), "no warning")

@@ -37,7 +37,7 @@ def _train(program, folder, bug, seed):
 
 
 def _train_as_rank(rank, name, folder, bug, seed):
-    (program,) = [one for one in programs_of(name.partition("/")[0]) if one.name == name]
+    (program,) = [program for program in programs_of(name.partition("/")[0]) if program.name == name]
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = f"file://{folder}.store"
     torch.distributed.init_process_group("gloo", store, rank=rank, world_size=program.ranks)

@@ -69,7 +69,9 @@ def measure(folder):
         jobs = [(report.script, folder / drawn.name / f"{report.script.stem}.{fixed}", fixed) for report, fixed in runs]
         with context.Pool(None, logging.disable, maxtasksperchild=1) as pool:
             firsts = dict(zip(runs, map(first_alarm, pool.starmap(record, jobs, 1)), strict=True))
-        faulty, healthy = ({one: first for (one, fixed), first in firsts.items() if fixed == kind} for kind in (0, 1))
+        faulty, healthy = (
+            {report: first for (report, fixed), first in firsts.items() if fixed == kind} for kind in (0, 1)
+        )
         missed = {report: first for report, first in faulty.items() if not (first and first.rule in report.rules)}
         warned = {report: first for report, first in healthy.items() if first}
         yield f"{drawn.name}: the first finding names the cause", f"{len(faulty) - len(missed)} of {len(faulty)}"

@@ -27,6 +27,7 @@ EVALUATION = "a recording in which the model is evaluated"
 TEXTS = f"{RECORDING} on token ids"
 HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test|dev|eval|held|holdout)(?![a-z])", re.IGNORECASE)
 _MOST_LISTED = 100
+_LATE_SHARE = 1 / 8  # The visits at the end of a training that show what it has learnt.
 _LEAST_STEPS_BETWEEN = 4  # Passes that come more often are a teacher's or an agent's.
 _LANGUAGE_SHARE = 0.5  # A model whose classes reach this share of its token ids predicts tokens.
 
@@ -155,7 +156,7 @@ class Samples:
         if self.training.info.target_kind != "class":
             return None
         visits = self.training.scored_visits
-        late = visits[-max(len(visits) // 8, 1) :]
+        late = _last_part(visits)
         return float(np.mean(late["prediction"] == self.training.samples["label"][late["row"]]))
 
     def accuracies_at(self, step: int) -> list[float]:
@@ -167,7 +168,7 @@ class Samples:
     def late_loss(self) -> float:
         """Return the mean loss of training's samples at their last visits."""
         losses = self.training.scored_visits["loss"]
-        return float(losses[-max(len(losses) // 8, 1) :].mean(dtype=np.float64))
+        return float(_last_part(losses).mean(dtype=np.float64))
 
     @cached_property
     def chance(self) -> float | None:
@@ -209,8 +210,12 @@ class Samples:
         return replace(finding, split=split.name, samples=indices[indices >= 0].tolist(), **details)
 
 
+def _last_part(visits: Array) -> Array:
+    return visits[-max(int(_LATE_SHARE * len(visits)), 1) :]
+
+
 def _is_seldom(steps: list[int]) -> bool:
-    return len(steps) < 3 or steps[2] - steps[0] >= 2 * _LEAST_STEPS_BETWEEN
+    return len(steps) <= 2 or steps[2] - steps[0] >= 2 * _LEAST_STEPS_BETWEEN
 
 
 def real_rows(split: Split, padding: int | None) -> list[Array]:

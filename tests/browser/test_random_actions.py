@@ -142,7 +142,7 @@ def act_at_random(page, stranger, rng):
             kept = ("run", "tensor", "step", "match", "roles", "kinds", "thresholds")
             assert [parameters(page).get(key) for key in kept] == [query.get(key) for key in kept], done
         else:
-            workable = [k for k, one in controls.items() if k in TEXTS or not one["kind"].endswith("Input")]
+            workable = [k for k, control in controls.items() if k in TEXTS or not control["kind"].endswith("Input")]
             done.append(key := rng.choice([k for k in workable if k not in LEFT_ALONE]))
             work(page, key, controls[key], rng)
             controls, allowed = all_controls(page), {key, *FOLLOWS.get(key, "").split()}

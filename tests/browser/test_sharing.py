@@ -79,4 +79,4 @@ def test_the_app_and_its_report_request_nothing_outside(fresh_page, url, tmp_pat
     checked = fresh_page.locator("details", has_text="What was checked")
     assert "odd-run" not in checked.locator("p").text_content() and "odd-run" in checked.locator("ul").text_content()
     assert len(requested) > 20
-    assert [one for one in requested if not one.startswith((url, "data:", "blob:", "file:"))] == []
+    assert [address for address in requested if not address.startswith((url, "data:", "blob:", "file:"))] == []

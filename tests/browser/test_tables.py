@@ -35,7 +35,7 @@ def test_every_cell_is_whole_and_true_at_1280_pixels(page, url, tmp_path):
     rows = {row["name"]: row for row in rows_of(main_of(page).get_by_role("table"))}
     for name, values in TENSORS.items():
         shown = [float(rows[name][key].replace(",", "")) for key in ("min", "max", "mean", "std")]
-        expected = [own(values) for own in (np.nanmin, np.nanmax, np.nanmean, np.nanstd)]
+        expected = [reduce(values) for reduce in (np.nanmin, np.nanmax, np.nanmean, np.nanstd)]
         assert shown == pytest.approx(expected, rel=1e-3, abs=0)
     assert rows["input_ids"]["max"] == "1,234,567"
 

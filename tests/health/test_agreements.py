@@ -1012,9 +1012,13 @@ def test_frozen_weights_are_never_to_be_initialised_again(tmp_path):
 
 
 def test_every_cause_of_a_training_is_tested_on_one():
-    programs = Counter(one.causes[0] for one in programs_of("first", "second", "aside") if len(one.causes) == 1)
+    programs = Counter(
+        program.causes[0] for program in programs_of("first", "second", "aside") if len(program.causes) == 1
+    )
     assert min(programs.values()) >= 2
-    tested = {cause for one in programs_of("first") for cause in one.causes} | {param.values[1] for param in CASES}
+    tested = {cause for program in programs_of("first") for cause in program.causes} | {
+        param.values[1] for param in CASES
+    }
     tested |= {REPORTED[name].rules[0] for name in SAMPLED}
     tested |= {rule for _, rule, _ in early_bugs.CASES if RULES[rule].kind is RuleKind.CAUSE}
     # These are of files, or only a note.

@@ -18,7 +18,7 @@ def named(programs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("program", named(one for one in programs_of("first") if one.causes))
+@pytest.mark.parametrize("program", named(program for program in programs_of("first") if program.causes))
 def test_the_first_finding_names_the_cause_its_place_and_its_step(program, tmp_path):
     run = tensorlib.open(record(program, tmp_path / "run", bug=True))
     findings = tensorlib.check(run)
@@ -35,7 +35,9 @@ def test_the_first_finding_names_the_cause_its_place_and_its_step(program, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("program", named(one for one in programs_of("second") if one.kind) + named(FIXED_TWINS))
+@pytest.mark.parametrize(
+    "program", named(program for program in programs_of("second") if program.kind) + named(FIXED_TWINS)
+)
 def test_a_run_that_only_looks_odd_and_a_fixed_program_get_no_warning(program, tmp_path):
     findings = tensorlib.check(tensorlib.open(record(program, tmp_path, bug=False)))
     assert [finding.message for finding in alarms(findings)] == []

@@ -32,7 +32,7 @@ def test_ordinary_seeds_are_clear_and_the_odd_run_is_named(tmp_path, cli):
 
     train(tmp_path / "noisy", 10, noise=0.6)
     findings = tensorlib.check(tensorlib.open(tmp_path))
-    (finding,) = [one for one in findings if one.rule == "odd-run"]
+    (finding,) = [finding for finding in findings if finding.rule == "odd-run"]
     assert (finding.rule, finding.run, finding.name, 75 <= finding.step < 85) == (
         "odd-run",
         "noisy",
@@ -46,7 +46,7 @@ def test_ordinary_seeds_are_clear_and_the_odd_run_is_named(tmp_path, cli):
         "noisy",
         True,
     )
-    assert {one.run for one in findings} == {"noisy"}
+    assert {finding.run for finding in findings} == {"noisy"}
     assert cli("check", tmp_path, "--mute", "loss-diverged,loss-stalled,bad-labels").out.startswith(
         "noisy departs from"
     )
@@ -56,8 +56,8 @@ def test_each_run_and_what_lies_beside_them_is_checked_on_its_own(tmp_path):
     train(tmp_path / "a", 0)
     train(tmp_path / "b", 1, clears=False)
     torch.save({"fc.weight": torch.full((3, 3), torch.nan)}, tmp_path / "last.pt")
-    findings = [one for one in tensorlib.check(tensorlib.open(tmp_path)) if one.cause is None]
-    assert [(one.rule, one.run, one.name) for one in findings] == [
+    findings = [finding for finding in tensorlib.check(tensorlib.open(tmp_path)) if finding.cause is None]
+    assert [(finding.rule, finding.run, finding.name) for finding in findings] == [
         ("non-finite", None, "fc.weight"),
         ("gradients-not-cleared", "b", "b/loss"),
     ]

@@ -19,7 +19,7 @@ CAUSES = {"frozen": "not-in-optimizer", "loss-diverged": "learning-rate", "loss-
 
 def check(folder, series, **options):
     """Each name's arrays are saved at steps 0, 10, 20…"""
-    arrays = {f"step_{10 * at}/{name}": array for name, own in series.items() for at, array in enumerate(own)}
+    arrays = {f"step_{10 * at}/{name}": array for name, saves in series.items() for at, array in enumerate(saves)}
     return tensorlib.check(tensorlib.open(save_all(folder, arrays)), **options)
 
 
@@ -28,7 +28,7 @@ def brief(findings):
 
 
 def test_every_rule_has_a_planted_fault():
-    assert {one.id for one in RULES.values() if one.kind != "cause"} - FAULTS.keys() == {
+    assert {rule.id for rule in RULES.values() if rule.kind != "cause"} - FAULTS.keys() == {
         "evaluation-fails",
         "loss-too-good",
         "loss-zero",
@@ -40,7 +40,7 @@ def test_every_rule_has_a_planted_fault():
 def test_no_rule_depends_on_another_having_run():
     run = tensorlib.open("demo:faulty")
     together = brief(tensorlib.check(run))
-    alone = [finding for one in RULES for finding in brief(tensorlib.check(run, mute=RULES.keys() - {one}))]
+    alone = [finding for rule in RULES for finding in brief(tensorlib.check(run, mute=RULES.keys() - {rule}))]
     assert sorted(alone) == sorted(together)
 
 
@@ -129,7 +129,7 @@ def test_reductions_alone_are_enough(tmp_path):
             recorder.step()
             optimizer.step()
             model.zero_grad()
-    assert [(one.rule, one.name, one.step) for one in tensorlib.check(tensorlib.open(tmp_path))] == [
+    assert [(finding.rule, finding.name, finding.step) for finding in tensorlib.check(tensorlib.open(tmp_path))] == [
         ("not-in-optimizer", "0.weight", 0),
         ("frozen", "0.weight", 0),
     ]

@@ -18,7 +18,7 @@ ALL_CLEAR = "Nothing wrong was found"
 
 
 def dumped(folder, series, gap=10):
-    arrays = {f"step_{gap * at}/{name}": array for name, own in series.items() for at, array in enumerate(own)}
+    arrays = {f"step_{gap * at}/{name}": array for name, saves in series.items() for at, array in enumerate(saves)}
     return tensorlib.check(tensorlib.open(save_all(folder, arrays)))
 
 
@@ -118,7 +118,7 @@ LABELS, COLUMN = torch.arange(32) % 5, torch.linspace(-1, 1, 32)
 def test_a_loss_is_told_from_dumps_alone(ending, target, loss, rules, tmp_path):
     outputs = [ending(torch.tensor(rng.normal(size=(32, 5)), dtype=torch.float32)) for _ in range(2)]
     series = {"output": outputs, "target": [target] * 2, "loss": [loss(output, target) for output in outputs]}
-    findings = dumped(tmp_path, {name: [one.numpy() for one in own] for name, own in series.items()})
+    findings = dumped(tmp_path, {name: [tensor.numpy() for tensor in saves] for name, saves in series.items()})
     assert [finding.rule for finding in findings if finding.kind == "cause"] == rules
 
 
@@ -154,7 +154,7 @@ def test_a_task_that_is_learnt_at_once_gets_a_note(tmp_path):
             optimizer.zero_grad()
             functional.cross_entropy(8 * model(2.0 * functional.one_hot(labels, 2) - 1), labels).backward()
             optimizer.step()
-    assert ("loss-too-good", "note") in [one[:2] for one in brief(tensorlib.check(tensorlib.open(tmp_path)))]
+    assert ("loss-too-good", "note") in [finding[:2] for finding in brief(tensorlib.check(tensorlib.open(tmp_path)))]
 
 
 @pytest.mark.parametrize(("rate", "is_blamed"), [(3e-2, True), (1e-4, False)])

@@ -77,7 +77,7 @@ def test_a_seed_that_turns_to_nan_leaves_its_group_to_the_others(tmp_path):
     for seed, values in enumerate(curves):
         sweeps.board(tmp_path / f"seed{seed}", values, seed=seed)
     (line,) = opened("runs", run=tmp_path, grouped=1).figures["curve_0"].lines
-    assert_allclose([line.ys, *line.band], [own(curves, 0) for own in (np.nanmean, np.nanmin, np.nanmax)], 1e-6)
+    assert_allclose([line.ys, *line.band], [reduce(curves, 0) for reduce in (np.nanmean, np.nanmin, np.nanmax)], 1e-6)
 
 
 def test_settings_are_read_from_a_file_beside_a_recording(tmp_path):

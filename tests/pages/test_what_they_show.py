@@ -166,7 +166,7 @@ def test_the_proof_holds_the_fault_in_the_app_and_in_the_report(name, values, ke
 
 def test_a_wrong_mode_is_proved_by_the_mode_of_each_pass():
     run = tensorlib.open("demo:faulty")
-    (finding,) = [one for one in tensorlib.check(run) if one.rule == "wrong-mode"]
+    (finding,) = [finding for finding in tensorlib.check(run) if finding.rule == "wrong-mode"]
     page, place = findings.link_to_proof(run, finding)
     rows = opened(page, **place).figures["proof"].rows()
     assert [(row["from step"], row["mode"]) for row in rows if row["pass"] == "training"][:2] == [
@@ -243,8 +243,8 @@ def test_the_commonest_mistake_of_many_classes_is_shown(tmp_path):
     assert {87, 93} <= set(figures["confusion"].down.keys)
     precision, recall, *_ = precision_recall_fscore_support(labels, predicted, zero_division=np.nan)
     for row in figures["by_class"].cells:
-        own = [np.nan if row[key] is None else row[key] for key in ("precision", "recall")]
-        assert own == pytest.approx([precision[int(row["class"])], recall[int(row["class"])]], nan_ok=True)
+        scores = [np.nan if row[key] is None else row[key] for key in ("precision", "recall")]
+        assert scores == pytest.approx([precision[int(row["class"])], recall[int(row["class"])]], nan_ok=True)
 
 
 def test_a_weight_with_nan_is_the_worst_in_low_precision(tmp_path):

@@ -26,7 +26,7 @@ def test_an_audit_agrees_with_torch(tmp_path):
     (audit,) = audits_of(tmp_path)
     weight, (update,) = audit.parameters["0.weight"], audit.optimizers
 
-    sizes = [one.square().mean().sqrt().item() for one in (before, gradient, model[0].weight - before)]
+    sizes = [tensor.square().mean().sqrt().item() for tensor in (before, gradient, model[0].weight - before)]
     assert [weight.size, weight.gradient, weight.update] == pytest.approx(sizes, rel=0.01)
     assert (update.norm, update.norm_at_update) == pytest.approx((norm.item(), 0.1), rel=1e-4)
     assert (update.kind, audit.group_of("0.weight").lr, audit.group_of("0.weight").weight_decay) == ("SGD", 0.5, 0.01)

@@ -93,7 +93,9 @@ def test_two_ranks_with_a_nan_on_one(kind, tmp_path):
 
     if kind == "sharded":
         assert "0.weight" not in run.names()
-        assert_array_equal(np.concatenate([run.read("shards/0.weight", 0, worker=one) for one in run.workers()]), whole)
+        assert_array_equal(
+            np.concatenate([run.read("shards/0.weight", 0, worker=worker) for worker in run.workers()]), whole
+        )
     else:
         assert_array_equal(run.read("0.weight", 0, worker="worker_1"), whole)
     first = tensorlib.check(run)[0]

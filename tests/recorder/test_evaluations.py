@@ -92,11 +92,11 @@ def test_the_score_is_the_script_s_own(metric, cli, tmp_path):
     with recording(tmp_path):
         fit(model := mlp(), torch.optim.SGD(model.parameters(), 0.1), 9)
         with torch.no_grad():
-            own = metric(model)
+            expected = metric(model)
     answer, run = cli("score", tmp_path, "--json").json, tensorlib.open(tmp_path)
 
-    assert (answer["samples"], answer["metrics"]["accuracy"], run.notes) == (50, pytest.approx(own), [])
-    assert run.curve("accuracy", "eval")[1] == pytest.approx([own])
+    assert (answer["samples"], answer["metrics"]["accuracy"], run.notes) == (50, pytest.approx(expected), [])
+    assert run.curve("accuracy", "eval")[1] == pytest.approx([expected])
     assert "This is the evaluation at test_evaluations.py:" in " ".join(answer["notes"])
 
 
@@ -228,11 +228,15 @@ def test_each_set_of_a_graph_s_nodes_is_scored_and_training_s_comes_last(pick, c
             optimizer.step()
             with torch.no_grad():
                 guesses = model(X).argmax(1)
-                own = [float((guesses[rows] == Y[rows]).float().mean()) for rows in sets]
+                expected = [float((guesses[rows] == Y[rows]).float().mean()) for rows in sets]
     found = [(evaluation.samples, evaluation.accuracy) for evaluation in last_evaluations(tmp_path)]
-    assert found == [(15, pytest.approx(own[1])), (15, pytest.approx(own[2])), (20, pytest.approx(own[0]))]
+    assert found == [
+        (15, pytest.approx(expected[1])),
+        (15, pytest.approx(expected[2])),
+        (20, pytest.approx(expected[0])),
+    ]
     answer = cli("score", tmp_path, "--json").json
-    assert (answer["samples"], answer["metrics"]["accuracy"]) == (15, pytest.approx(own[1]))
+    assert (answer["samples"], answer["metrics"]["accuracy"]) == (15, pytest.approx(expected[1]))
 
 
 @pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
@@ -290,10 +294,10 @@ def test_a_direct_forward_through_two_branches_is_one_evaluation_at_its_caller_s
     with recording(tmp_path):
         model = trained(TwoBranches())
         with torch.no_grad():
-            own = by_forward(model)
+            expected = by_forward(model)
     (found,) = last_evaluations(tmp_path)
     line = f"test_evaluations.py:{by_forward.__code__.co_firstlineno + 1}"
-    assert (found.passes, found.samples, found.accuracy, found.source) == (4, 50, pytest.approx(own), line)
+    assert (found.passes, found.samples, found.accuracy, found.source) == (4, 50, pytest.approx(expected), line)
 
 
 def test_held_out_data_is_scored_rather_than_training_s_that_came_first(cli, tmp_path):
@@ -301,9 +305,9 @@ def test_held_out_data_is_scored_rather_than_training_s_that_came_first(cli, tmp
         model = trained(mlp())
         with torch.no_grad():
             functional.cross_entropy(model(X), Y)
-            own = float((model(-X[:20]).argmax(1) == Y[:20]).float().mean())
+            expected = float((model(-X[:20]).argmax(1) == Y[:20]).float().mean())
     answer = cli("score", tmp_path, "--json").json
-    assert (answer["samples"], answer["metrics"]["accuracy"]) == (20, pytest.approx(own))
+    assert (answer["samples"], answer["metrics"]["accuracy"]) == (20, pytest.approx(expected))
 
 
 def test_a_metric_is_not_said_to_pass_where_no_targets_were_found(cli, tmp_path):
@@ -376,9 +380,11 @@ def test_a_teacher_that_runs_at_every_step_is_seldom_followed(tmp_path):
             functional.mse_loss(student(X), wanted).backward()
             optimizer.step()
     noted = [
-        one for facts in tensorlib.open(tmp_path).facts(None).steps.values() for one in (facts.evaluated or {}).values()
+        evaluation
+        for facts in tensorlib.open(tmp_path).facts(None).steps.values()
+        for evaluation in (facts.evaluated or {}).values()
     ]
-    assert 3 < len(noted) < 12 and not any(one.targets for one in noted)
+    assert 3 < len(noted) < 12 and not any(evaluation.targets for evaluation in noted)
 
 
 def test_an_export_after_an_evaluation_is_the_same(tmp_path):
@@ -423,8 +429,8 @@ def test_tokens_are_shown_as_they_were_fed(is_shifted_twice, tmp_path):
         assert [beneath for _, _, beneath in states_of(fed)][:3] == ["a", "b", ""]
         assert "a" in [
             token.beneath.strip()
-            for one in build(Selection(run, 0, "train"), "tokens").passages
-            for token in one.tokens
+            for passage in build(Selection(run, 0, "train"), "tokens").passages
+            for token in passage.tokens
         ]
     else:
         assert states_of(fed)[3:] == [("b", "trained on", ""), ("</s>", "ignored", ""), *[("</s>", "masked", "")] * 2]
@@ -447,12 +453,12 @@ def test_trl_s_trainer(cli, capsys, tmp_path):
             tiny_llama(words), SFTConfig(tmp_path, **options), None, data, data.select(range(8)), words
         )
         trainer.train()
-        own = trainer.evaluate()
+        expected = trainer.evaluate()
     capsys.readouterr()
     metrics = cli("score", tmp_path / "run", "--json").json["metrics"]
 
-    assert metrics["loss"] == pytest.approx(own["eval_loss"], 1e-4)
-    assert metrics["accuracy"] == pytest.approx(own["eval_mean_token_accuracy"])
+    assert metrics["loss"] == pytest.approx(expected["eval_loss"], 1e-4)
+    assert metrics["accuracy"] == pytest.approx(expected["eval_mean_token_accuracy"])
     assert cli("score", tmp_path / "run", "--mode", "train", "--step", 0, "--json").json["task"] == "tokens"
     trained = review.splits_of(tensorlib.open(tmp_path / "run"))[0]
     lengths = [len(words(text)["input_ids"]) + 1 for text in texts(24)]

@@ -60,7 +60,9 @@ def test_each_sample_has_its_index_its_label_and_its_losses(workers, is_late, tm
     assert split.samples["label"].tolist() == data.tensors[1][indices.tolist()].tolist()
     for row, index in enumerate(indices):
         assert_allclose(split.visits["loss"][split.visits["row"] == row], losses[index], rtol=1e-5)
-    assert all(np.array_equal(one.arrays["input"], data.tensors[0][indices[one.row]]) for one in split.examples)
+    assert all(
+        np.array_equal(example.arrays["input"], data.tensors[0][indices[example.row]]) for example in split.examples
+    )
 
 
 def test_batches_that_are_drawn_ahead_or_passed_over_keep_their_indices(tmp_path):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 
 def norm_of(model):
-    return float(torch.cat([one.grad.double().flatten() for one in model.parameters()]).norm())
+    return float(torch.cat([weight.grad.double().flatten() for weight in model.parameters()]).norm())
 
 
 def test_every_step_is_logged_with_its_norm_before_clipping(tmp_path):
@@ -86,7 +86,7 @@ def test_a_step_of_a_gan_is_a_round_of_both(tmp_path):
 
     with recording(tmp_path, every=2):
         maker, critic, losses = Maker(2, 4), Critic(4, 1), []
-        optimizers = [torch.optim.SGD(one.parameters(), 0.01) for one in (critic, maker)]
+        optimizers = [torch.optim.SGD(network.parameters(), 0.01) for network in (critic, maker)]
         for _ in range(5):
             fake = maker(torch.randn(8, 2))
             for optimizer, sign in zip(optimizers, (1, -1), strict=True):

@@ -205,12 +205,12 @@ def test_keras_variables_have_their_true_names(file, tmp_path):
     inner = keras.Sequential(
         [layers.Dense(4, name="inside"), layers.LayerNormalization(center=False, name="scaled")], name="block"
     )
-    own = [layers.Normalization(name="prepare"), inner, layers.BatchNormalization(scale=False, name="centred")]
-    own += [
+    stack = [layers.Normalization(name="prepare"), inner, layers.BatchNormalization(scale=False, name="centred")]
+    stack += [
         layers.BatchNormalization(scale=False, center=False, name="bare"),
         layers.GroupNormalization(2, name="groups"),
     ]
-    model = keras.Sequential([keras.Input((3,)), *own])
+    model = keras.Sequential([keras.Input((3,)), *stack])
     expected = {}
     for at, variable in enumerate(model.weights):
         variable.assign(np.full(variable.shape, at))
@@ -221,7 +221,7 @@ def test_keras_variables_have_their_true_names(file, tmp_path):
     if file.endswith(".h5"):  # Without the settings, a lone variable could be either.
         for name in "scaled/gamma", "centred/beta":
             expected[name.split("/")[0] + "/gamma_or_beta"] = expected.pop(name)
-    assert {one.label.removeprefix("block/"): one.data.read().flat[0] for one in run.tensors()} == expected
+    assert {tensor.label.removeprefix("block/"): tensor.data.read().flat[0] for tensor in run.tensors()} == expected
     assert run.names("block/inside/kernel")
 
 
@@ -229,7 +229,7 @@ def test_kinds_of_tensors_in_folders_are_one_run(tmp_path):
     for kind in "weights", "grads":
         save_all(tmp_path, {f"{kind}/step_{step}/fc": np.full((2, 2), step) for step in (1, 2)})
     assert opening.runs_in(str(tmp_path)) == []
-    assert [(one.name, one.role) for one in tensorlib.open(tmp_path).as_of(2)] == [
+    assert [(tensor.name, tensor.role) for tensor in tensorlib.open(tmp_path).as_of(2)] == [
         ("grads/fc", "gradient"),
         ("weights/fc", "weight"),
     ]

@@ -34,7 +34,7 @@ def test_a_log_is_a_curve_and_its_nan_is_found(name, tmp_path):
     (tmp_path / name).write_text(LOGS[name])
     for run in tensorlib.open(tmp_path), tensorlib.open(tmp_path / name):
         assert_array_equal(run.curve("loss"), (range(30), LOSSES))
-        assert [(one.rule, one.step) for one in tensorlib.check(run)] == [("non-finite", 20)]
+        assert [(finding.rule, finding.step) for finding in tensorlib.check(run)] == [("non-finite", 20)]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_a_curve_is_what_the_latest_training_had(name, seed, tmp_path):
 
     assert_allclose(run.curve("loss"), [np.arange(len(expected)), expected], rtol=1e-6)
     assert run.curve("mark")[0].tolist() == list(range(len(expected)))
-    kept = sum(len(run.curve(own)[0]) for own in run.logged_names() if own.endswith("mark"))
+    kept = sum(len(run.curve(name)[0]) for name in run.logged_names() if name.endswith("mark"))
     assert (kept, alarms(run), "goes back to steps" in run.notes[0]) == (sum(map(len, attempts)), [], True)
 
 
@@ -126,7 +126,9 @@ def test_steps_that_restart_in_each_epoch_are_numbered_through(name, columns, tm
 
 
 OVERFITTING = {"train": falling(60), "val": falling(60) + 0.03 * np.arange(-20, 40).clip(0)}
-LONG = pd.concat(pd.DataFrame({"epoch": range(60), "split": split, "loss": own}) for split, own in OVERFITTING.items())
+LONG = pd.concat(
+    pd.DataFrame({"epoch": range(60), "split": split, "loss": losses}) for split, losses in OVERFITTING.items()
+)
 
 
 def in_a_file_each(folder):
@@ -137,12 +139,12 @@ def in_a_file_each(folder):
 def by_add_scalars(folder):
     with SummaryWriter(folder) as writer:
         for step in range(60):
-            writer.add_scalars("data/loss", {split: own[step] for split, own in OVERFITTING.items()}, step)
+            writer.add_scalars("data/loss", {split: losses[step] for split, losses in OVERFITTING.items()}, step)
 
 
 def as_keras_does(folder):
-    for split, own in zip(("train", "validation"), OVERFITTING.values(), strict=True):
-        write_events(folder / split, pd.DataFrame({"step": range(60), "epoch_loss": own}))
+    for split, losses in zip(("train", "validation"), OVERFITTING.values(), strict=True):
+        write_events(folder / split, pd.DataFrame({"step": range(60), "epoch_loss": losses}))
 
 
 @pytest.mark.parametrize(

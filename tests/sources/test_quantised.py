@@ -77,9 +77,9 @@ def test_gptq_and_awq(name):
 
 def test_the_second_version_of_gptq_and_gpt2s_matrices(tmp_path):
     tensors = load_file(FIXTURES / "gptq_and_awq.safetensors")
-    own = {name: tensor for name, tensor in tensors.items() if name.startswith("gptq8")}
-    own["gptq8.qzeros"] = (own["gptq8.qzeros"].view(torch.uint8) + 1).view(torch.int32)
-    run = saved(tmp_path, own, {"model_type": "gpt2", "quantization_config": {"checkpoint_format": "gptq_v2"}})
+    packed = {name: tensor for name, tensor in tensors.items() if name.startswith("gptq8")}
+    packed["gptq8.qzeros"] = (packed["gptq8.qzeros"].view(torch.uint8) + 1).view(torch.int32)
+    run = saved(tmp_path, packed, {"model_type": "gpt2", "quantization_config": {"checkpoint_format": "gptq_v2"}})
     assert_real(run, "gptq8.weight", tensors["expected/gptq8"].T, 1e-3)
 
 
@@ -322,9 +322,9 @@ def test_a_large_weight_is_dequantised_in_pieces(tmp_path):
 )
 def test_a_packing_is_read_only_if_its_description_is_understood(description, zeros_are_lowered, tmp_path):
     tensors = load_file(FIXTURES / "gptq_and_awq.safetensors")
-    own = {name: tensor for name, tensor in tensors.items() if name.startswith("gptq8")}
-    own["gptq8.qzeros"] = (own["gptq8.qzeros"].view(torch.uint8) + (not zeros_are_lowered)).view(torch.int32)
-    run = saved(tmp_path, own, {"quantization_config": description})
+    packed = {name: tensor for name, tensor in tensors.items() if name.startswith("gptq8")}
+    packed["gptq8.qzeros"] = (packed["gptq8.qzeros"].view(torch.uint8) + (not zeros_are_lowered)).view(torch.int32)
+    run = saved(tmp_path, packed, {"quantization_config": description})
     if zeros_are_lowered is None:
         assert "gptq8.weight" not in run.dequantised().names()
     else:

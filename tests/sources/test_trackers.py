@@ -55,7 +55,9 @@ def test_each_run_has_its_curves_and_its_settings(log, tmp_path, monkeypatch):
     for kind, (_, part) in parts.items():
         assert_array_equal(part.curve("loss"), [range(4), LOSSES[kind]])
         assert ("api_key" in settings_of(part)[0], len(part.logged_names())) == (False, 1)
-    assert [(one.rule, one.run, one.step) for one in tensorlib.check(run)] == [("non-finite", parts["broken"][0], 2)]
+    assert [(finding.rule, finding.run, finding.step) for finding in tensorlib.check(run)] == [
+        ("non-finite", parts["broken"][0], 2)
+    ]
 
 
 @pytest.mark.parametrize("kind", ["ocdbt", "plain", "zarr3"])

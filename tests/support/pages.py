@@ -40,6 +40,9 @@ def text_of(app):
 
 def control(app, label):
     (found,) = [
-        one for kind in ("selectbox", "select_slider", "text_input") for one in app.get(kind) if one.label == label
+        widget
+        for kind in ("selectbox", "select_slider", "text_input")
+        for widget in app.get(kind)
+        if widget.label == label
     ]
     return found

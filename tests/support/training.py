@@ -26,7 +26,7 @@ def our_warnings():
     said = []
     with warnings.catch_warnings(record=True, action="always") as caught:
         yield said
-    said += [str(one.message) for one in caught if str(one.message).startswith("tensorloupe")]
+    said += [str(warning.message) for warning in caught if str(warning.message).startswith("tensorloupe")]
 
 
 def mlp(seed=0):

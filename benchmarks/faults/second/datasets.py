@@ -92,7 +92,7 @@ def _photographs():
 def patches(size=8):
     """Byte patches of shape (3, size, size) from two photographs, labelled by the one they came from."""
     tiles = [image.unfold(0, size, size).unfold(1, size, size).flatten(0, 1) for image in _photographs()]
-    return torch.cat(tiles), torch.cat([torch.full((len(one),), label) for label, one in enumerate(tiles)])
+    return torch.cat(tiles), torch.cat([torch.full((len(of_class),), label) for label, of_class in enumerate(tiles)])
 
 
 def encode(string):

@@ -91,9 +91,9 @@ def _pictures_in(part: BoxTensors, class_count: int | None, is_yolo: bool) -> It
     columns = {name: read_float64(tensor.data) for name, tensor in part.columns.items()}
     is_padded = boxes.ndim == 3 and part.key is None
     if (logits := columns.pop("logits", None)) is not None and logits.shape[:-1] == boxes.shape[:-1] and is_padded:
-        for index, (own, of_picture) in enumerate(zip(boxes, logits, strict=True)):
+        for index, (picture_rows, of_picture) in enumerate(zip(boxes, logits, strict=True)):
             queries, labels, scores = forms.from_logits(of_picture, class_count)
-            yield str(index), np.column_stack([own[queries, :4], labels, scores, np.zeros(len(scores))])
+            yield str(index), np.column_stack([picture_rows[queries, :4], labels, scores, np.zeros(len(scores))])
         return
     flat = boxes.reshape(-1, boxes.shape[-1])
     if part.key is not None or is_padded:
@@ -113,12 +113,17 @@ def _pictures_in(part: BoxTensors, class_count: int | None, is_yolo: bool) -> It
     )
     rows = np.column_stack([flat[:, :4], *(values.ravel() for values in further)])
     if is_padded:
-        for index, own in enumerate(rows.reshape(*boxes.shape[:2], 7)):
-            is_padding = (own[:, :4] <= 0).all(1) | np.isnan(own[:, :4]).all(1) | (own[:, 4] < 0)
-            yield str(index), own[~is_padding]
+        for index, picture_rows in enumerate(rows.reshape(*boxes.shape[:2], 7)):
+            is_padding = (
+                (picture_rows[:, :4] <= 0).all(1) | np.isnan(picture_rows[:, :4]).all(1) | (picture_rows[:, 4] < 0)
+            )
+            yield str(index), picture_rows[~is_padding]
     elif "images" in columns:
         order = np.argsort(columns["images"].ravel(), kind="stable")
         ids, starts = np.unique(columns["images"].ravel()[order], return_index=True)
-        yield from ((f"{key:.0f}", own) for key, own in zip(ids, np.split(rows[order], starts[1:]), strict=False))
+        yield from (
+            (f"{key:.0f}", picture_rows)
+            for key, picture_rows in zip(ids, np.split(rows[order], starts[1:]), strict=False)
+        )
     else:
         yield part.key or "0", rows

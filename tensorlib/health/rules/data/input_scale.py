@@ -29,6 +29,7 @@ _NORMALISED_MARGIN = 4  # A normalised input stays under the upper threshold by 
 _HURT_RUN_LENIENCY = 25  # A run that learns badly is flagged at this multiple of the lower threshold.
 _TARGET_LENIENCY = 5  # Targets may be this many times as large as inputs.
 _LEAST_ROWS, _UNEVEN_RATIO = 32, 100
+_RAW_TOLERANCE = 0.5  # A first layer whose input is this near the model's in size is given it as it is.
 _LEAST_PIXEL_PEAK = 100
 _UINT8_MAX = 255
 
@@ -163,7 +164,7 @@ def _large_targets(evidence: Evidence) -> Measurement | None:
 def _uneven_features(evidence: Evidence, first_layer_input: Moments | None, size: float) -> Measurement | None:
     """One feature may drown the others while the input as a whole has an ordinary size."""
     samples = evidence.samples
-    is_given_raw = first_layer_input and math.isclose(_rms(first_layer_input), size, rel_tol=0.5)
+    is_given_raw = first_layer_input and math.isclose(_rms(first_layer_input), size, rel_tol=_RAW_TOLERANCE)
     if (
         not (samples.has_training and is_given_raw)
         or size > evidence.limits[INPUT_SCALE_HIGH]

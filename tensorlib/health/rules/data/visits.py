@@ -23,7 +23,8 @@ REPEATED_SHARE = Threshold("repeated_share", 0.3)
 _LEAST_SAMPLES = 16
 _MOST_SAMPLES = 0.9  # Augmentation goes both ways, while a drift moves this share of the samples in one.
 _NEAR_STEPS, _FIRST_STEPS = 8, 100
-_LEAST_VALUES = 4
+_LEAST_VALUES, _MOST_COLUMNS = 4, 64
+_SPARE_BITS = 4  # A sample holds this multiple of the bits that would just tell all samples apart.
 _SEED_THE_WORKERS = "Each worker has a copy of the data set and its generator. Seed or shard it by get_worker_info()."
 
 
@@ -105,9 +106,9 @@ def is_continuous(split: Split) -> bool:
     values = split.values.reshape(len(split.values), -1) if split.values.size else np.zeros((0, 0))
     if split.info.input_kind == "tokens" or not values.size:
         return False
-    levels = np.mean([np.log2(len(np.unique(column))) for column in values.T[:64]])
+    levels = np.mean([np.log2(len(np.unique(column))) for column in values.T[:_MOST_COLUMNS]])
     bits = levels * np.prod(split.info.shape)
-    return bool(values.shape[1] >= _LEAST_VALUES and levels > 1 and bits > 4 * np.log2(len(split) + 1))
+    return bool(values.shape[1] >= _LEAST_VALUES and levels > 1 and bits > _SPARE_BITS * np.log2(len(split) + 1))
 
 
 def _repeats(fingerprints: Sequence[object], gap: int) -> int:

@@ -20,6 +20,7 @@ _EXACTLY, _EXACTLY_ZERO = 5e-3, 5e-4
 _SAME_SAMPLE = 0.5  # Across augmentation, the samples' means still correlate this well.
 _ONE_WAY = 0.8  # The mean sign of the channels' shifts, if they were shifted alike.
 _HARMLESS_LOSS_RATIO, _HARMLESS_ACCURACY_GAP = 1.2, 0.05
+_BGRA = 2, 1, 0, 3  # The channels of RGBA, in OpenCV's order.
 _SAME_WAY = "Prepare both in the same way, with the statistics of the training data."
 
 
@@ -91,8 +92,10 @@ def _rescaled(samples: Samples, test: Evaluated, ratio: float) -> Measurement | 
     with np.errstate(all="ignore"):
         scales, shifts = np.abs(np.log(stds / our_stds))[varies], ((means - our_means) / our_stds)[varies]
     # A few pictures may all be dark or plain, so each of training's own is a possible neighbour.
-    own, theirs = (split.samples["first_moments"].astype(np.float64) for split in (samples.training, test.split))
-    is_within = len(theirs) < _LEAST_SAMPLES and np.all((own.min(0) <= theirs.mean(0)) & (theirs.mean(0) <= own.max(0)))
+    ours, theirs = (split.samples["first_moments"].astype(np.float64) for split in (samples.training, test.split))
+    is_within = len(theirs) < _LEAST_SAMPLES and np.all(
+        (ours.min(0) <= theirs.mean(0)) & (theirs.mean(0) <= ours.max(0))
+    )
     is_shifted = abs(np.median(shifts)) > ratio - 1 and abs(np.sign(shifts).mean()) > _ONE_WAY
     if is_within or not (is_shifted or np.median(scales) > np.log(ratio)):
         return None
@@ -131,8 +134,8 @@ def _reordered(samples: Samples, test: Evaluated) -> Measurement | None:
         errors = ours.var(0)[:, None] / len(ours) + theirs.var(0) / len(theirs)
         spreads = np.log(ours.std(0)[:, None] / theirs.std(0)) ** 2 / (1 / len(ours) + 1 / len(theirs))
         misfits = np.nan_to_num((ours.mean(0)[:, None] - theirs.mean(0)) ** 2 / errors + spreads, posinf=1e30)
-    if is_picture and count <= 4:
-        order = np.array([*reversed(range(min(count, 3))), *range(3, count)])
+    if is_picture and count <= len(_BGRA):
+        order = np.array([channel for channel in _BGRA if channel < count])
     else:
         order = np.where(misfits.diagonal() > _STANDARD_ERRORS**2, misfits.argmin(0), np.arange(count))
     moved = np.flatnonzero(order != np.arange(count))

@@ -12,6 +12,7 @@ from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.rules.forward.experiments import unrepeatable
 
 _MOST_PASSES = MORE_THAN_HALF  # A first look at the untrained model, or an update of batch norm, is in the minority.
+_MANY_DRAWS = 4
 
 
 @rule(
@@ -159,8 +160,13 @@ def _unmarked_evaluation(evidence: Evidence) -> Iterator[Measurement]:
 
 def _is_sampled_repeatedly(evidence: Evidence, source: str | None) -> bool:
     """Monte Carlo dropout runs the same inputs many times in training mode, to see how the outputs vary."""
-    splits = (test.split for test in evidence.samples.evaluated if test.last.source == source and test.last.passes > 4)
+    splits = (
+        test.split
+        for test in evidence.samples.evaluated
+        if test.last.source == source and test.last.passes > _MANY_DRAWS
+    )
     return any(
-        len(set(split.samples["content"])) * 4 < split.samples["visits"].sum() / len(set(split.visits["step"]))
+        len(set(split.samples["content"])) * _MANY_DRAWS
+        < split.samples["visits"].sum() / len(set(split.visits["step"]))
         for split in splits
     )

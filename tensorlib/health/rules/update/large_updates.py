@@ -24,6 +24,7 @@ _FAR_DISTANCES = {Outcome.FAILED: 5, Outcome.POOR: 10, Outcome.MEDIOCRE: 10}
 _LEAST_RATES_BEFORE = 10
 _PEAK_WINDOW = 5  # The peak is taken from this many rates before the divergence,
 _PEAK_RATIO = 5  # and must be this multiple of the median rate.
+_ADVISED_RATIO, _ADVISED_DISTANCE = 0.02, 0.01  # An advised rate aims at these, for a step and for a fine-tune.
 _TINY = 1e-30
 
 
@@ -56,7 +57,11 @@ def _in_one_step(evidence: Evidence, loss: LossCurve) -> Measurement | None:
     first = next(audit for audit in audits if audit.update_ratio >= min(typical, limit))
     name = max(first.update_ratios, key=first.update_ratios.__getitem__)
     rate = first.group_of(name).lr
-    lower = f" to about {number(rate * 0.02 / max(first.update_ratio, 0.2), 1)}" if rate else ""
+    lower = (
+        f" to about {number(rate * _ADVISED_RATIO / max(first.update_ratio, STEP_RATIO_HIGH.default), 1)}"
+        if rate
+        else ""
+    )
     finding = warning(
         "loss",
         first.step,
@@ -137,7 +142,7 @@ def _over_a_fine_tune(evidence: Evidence, loss: LossCurve) -> Measurement | None
         step,
         f"{rate_text(rates[step])} is too high for trained weights. The typical one has moved by {moved:.0%} of its "
         "size, where a fine-tune usually moves it by a few percent, and the loss is no better than chance.",
-        f"Lower it to about {number(rates[step] * 0.01 / moved, 1)}.",
+        f"Lower it to about {number(rates[step] * _ADVISED_DISTANCE / moved, 1)}.",
         evidence={"learning_rate": rates[step], "moved": moved},
     )
     return Measurement(moved / _OVERWRITTEN_DISTANCE, finding)
