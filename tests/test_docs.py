@@ -43,6 +43,7 @@ def test_the_table_of_rules_is_that_of_their_declarations(cli):
     rows = re.findall(r"^\| `([a-z-]+)` \|(.*)\|$", PAGES[ROOT / "docs/findings.md"], re.MULTILINE)
     assert {name: text.strip() for name, text in rows} == {name: rule.title for name, rule in RULES.items()}
     assert all(len(rule.description) > 1 for rule in RULES.values())
+    assert re.findall(r"Signal (\w+):", cli("rules", *RULES).out) == [RULES[name].signal for name in sorted(RULES)]
     listed = re.findall(r"--set (\w+)=(\S+)", cli("rules", *RULES).out)
     assert {name: float(value) for name, value in listed} == {
         name: threshold.default for name, threshold in THRESHOLDS.items()

@@ -11,7 +11,8 @@ def rules(options: Namespace) -> int:
     for rule in (RULES[name] for name in checked_rule_ids(options.rules)):
         say(f"{rule.id}: {rule.title}")
         thresholds = [f"--set {threshold.name}={threshold.default:g}" for threshold in rule.thresholds]
-        for paragraph in filter(None, [*rule.description, f"Its signal is {rule.signal}.", rule.advice, *thresholds]):
+        measured, *rest = rule.description
+        for paragraph in filter(None, [f"Signal {rule.signal}: {measured}", *rest, rule.advice, *thresholds]):
             for line in textwrap.wrap(paragraph, 96):
                 say(f"    {line}")
     if not options.rules:

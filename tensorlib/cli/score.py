@@ -110,7 +110,7 @@ def _likeliest(run: Run, fields: Fields, guesses: list[str], target: str | None,
     for name in guesses if len(guesses) > 1 and (target or task) else ():
         triplet = triplet_around(fields[name], fields)
         with suppress(TensorlibError):
-            is_its_target = target in (None, triplet.target, *triplet.rivals)
+            is_its_target = target in (None, triplet.target, *triplet.other_targets)
             if is_its_target and (
                 not task or scoring.resolve_inputs(run, triplet, fields[name].listed, ScoringOptions()).task == task
             ):

@@ -184,7 +184,7 @@ def _run_rules(evidence: Evidence, rules: Collection[Rule], muted: Sequence[str]
             failed.append(rule.id)
         else:
             checked.append(rule.id)
-            measured = (result for result in results if isinstance(result, Measurement) and not result.is_ordinary)
+            measured = (result for result in results if isinstance(result, Measurement) and not result.is_below_least)
             findings += [_in_its_training(rule.finding_of(measurement), evidence) for measurement in measured]
             passed_over += [result.what for result in results if isinstance(result, NotJudged)]
     dequantised = dequantising_remark(run.tensors())

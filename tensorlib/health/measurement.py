@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tensorlib.health.finding import Finding
 
 MORE_THAN_HALF = math.nextafter(0.5, 1)
+TINY = 1e-30  # As a divisor in place of 0, it keeps a signal finite.
 
 
 class Measurement(NamedTuple):
@@ -16,7 +17,7 @@ class Measurement(NamedTuple):
     least: float = -math.inf  # Healthy trainings come up to this by the same evidence, so a lower value means nothing.
 
     @property
-    def is_ordinary(self) -> bool:
+    def is_below_least(self) -> bool:
         return self.value < self.least
 
     def with_finding(self, **changes: Any) -> "Measurement":
@@ -27,7 +28,7 @@ def first_fault(measurements: Iterable[Measurement | None], warns_from: float = 
     """Of a signal that is 0 where all is well, keep the first warning, or else the first note."""
     notes = []
     for measurement in filter(None, measurements):
-        if measurement.value > 0 and not measurement.is_ordinary:
+        if measurement.value > 0 and not measurement.is_below_least:
             if measurement.value < warns_from and measurement.finding.severity == "warning":
                 measurement = measurement.with_finding(severity="note")
             if measurement.finding.severity != "note":

@@ -63,7 +63,7 @@ def capture_module(model: nn.Module, inputs: Any, path: str | os.PathLike[str] |
 def _captured(model: Model, inputs: Any, step: int, policy: SavePolicy, tracer: GraphTracer) -> PendingSave:
     models, writer, autocast = Models(), policy.writer, autocast_on(model.device)
     models.add(model)
-    if (allowance := writer.allowance(weights_size(models))) is None:
+    if (budget := writer.save_budget(weights_size(models))) is None:
         raise TensorlibError(f"The disk of {writer.folder.path} is nearly full. Free some space, or give another path.")
     arguments = (
         ((), dict(inputs)) if isinstance(inputs, Mapping) else (inputs if isinstance(inputs, tuple) else (inputs,), {})
@@ -75,7 +75,7 @@ def _captured(model: Model, inputs: Any, step: int, policy: SavePolicy, tracer: 
         running: Callable[[PassTracker], AbstractContextManager[Any]],
     ) -> ActivationCapture:
         module, (args, kwargs) = copy((model.root, arguments))
-        activations = ActivationCapture(model, policy, allowance)
+        activations = ActivationCapture(model, policy, budget)
         tracker = PassTracker(lambda part: model.member(original_of(part)), "", writer.notes, is_real=False)
         tracker.watchers += [activations, tracer]
         tracer.begin(model, "", named_inputs(args, kwargs))
@@ -90,7 +90,7 @@ def _captured(model: Model, inputs: Any, step: int, policy: SavePolicy, tracer: 
     def on_a_copy(sandbox: Sandbox) -> ActivationCapture:
         return run_and_capture(sandbox.copier.copy, sandbox.copier.original_of, sandbox.running)
 
-    save = PendingSave(step, allowance, writer.spool())
+    save = PendingSave(step, budget, writer.spool())
     with Untracked():
         # A sharded model runs with the other ranks, and a lazy one is initialised by its first pass in any case.
         if model.is_sharded or any(map(nn.parameter.is_lazy, model.parameters())):
@@ -100,7 +100,7 @@ def _captured(model: Model, inputs: Any, step: int, policy: SavePolicy, tracer: 
                 save.captures = [in_a_sandbox(on_a_copy, is_strict=False)]
             except PassRefused as reason:
                 raise TensorlibError(f"The model can't be run without being changed, as {reason}.") from None
-        save.weights = StateCopier(state_of(models), policy, allowance).weights()
+        save.weights = StateCopier(state_of(models), policy, budget).weights()
     return save
 
 

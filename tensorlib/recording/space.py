@@ -17,7 +17,7 @@ _UNMEASURED_SHARE = 1e-5
 _CHECKPOINTS_OF_WEIGHTS = 6  # Two checkpoints with Adam's state take this many times the weights' size.
 
 
-class Allowance(NamedTuple):
+class SaveBudget(NamedTuple):
     """The bytes that the next save may take."""
 
     activations: float  # This covers inputs, layer outputs and outputs.
@@ -38,7 +38,7 @@ class Space:
         self._last_written: int | None = None
         self._other_bytes = 0
         self._unmeasured = 0.0
-        self.are_activations_large = False  # Whether they have outgrown even the allowance of a run's first saves.
+        self.are_activations_large = False  # Whether they have outgrown even the budget of a run's first saves.
 
     @property
     def is_bounded(self) -> bool:
@@ -80,7 +80,7 @@ class Space:
         self.saves()
         return self._stored.get(name, {})
 
-    def allowance(self, weights_size: int) -> Allowance | None:
+    def save_budget(self, weights_size: int) -> SaveBudget | None:
         """Return the budget of the next save, or None if the disk is too full for any."""
         disk = shutil.disk_usage(self._folder.path)
         reserve = _CHECKPOINTS_OF_WEIGHTS * weights_size + min(2**30, disk.total // 20)
@@ -94,7 +94,7 @@ class Space:
             return None
         on_disk = (disk.free - reserve) / self._ranks / 4  # Each half of a save lies there twice while it is written.
         if self._max_bytes is None:
-            return Allowance(on_disk, on_disk, self._limit)
+            return SaveBudget(on_disk, on_disk, self._limit)
         bound, kept = self.bound(), thinning.protected(self.saves(), self._needed())
         # Each save takes only a part of what can't be thinned away, so that there is always room for a later one.
         room = min(bound * _SAVE_SHARE, (bound - sum(save.size for save in self.saves() if save.path in kept)) / 3)
@@ -102,7 +102,7 @@ class Space:
         if not self.are_activations_large:
             activations = max(activations, (bound * _SAVE_SHARE - self.used) / 4)
         limit = self._limit if room <= on_disk else "the disk's free space"
-        return Allowance(min(activations, on_disk), min(room, on_disk), limit)
+        return SaveBudget(min(activations, on_disk), min(room, on_disk), limit)
 
     def room_for_samples(self, first_step: int | None) -> float:
         """Return the bytes that the table of samples from this step on may take."""

@@ -19,7 +19,7 @@ from tensorlib.recording.folder import Folder, Save
 from tensorlib.recording.items import Item, SaveFile
 from tensorlib.recording.journal import THREAD_NAME, Entry, Journal, LateEntry, as_json
 from tensorlib.recording.notes import Notes, tell
-from tensorlib.recording.space import Allowance, Space
+from tensorlib.recording.space import SaveBudget, Space
 from tensorlib.recording.spool import Spool
 from tensorlib.sources.formats import recording, recording_samples
 
@@ -98,10 +98,10 @@ class Writer:
     def spool(self) -> Spool:
         return Spool(self.folder.path)
 
-    def allowance(self, weights_size: int) -> Allowance | None:
+    def save_budget(self, weights_size: int) -> SaveBudget | None:
         self._wait_for_the_save()
         with self._lock:
-            return self.space.allowance(weights_size)
+            return self.space.save_budget(weights_size)
 
     def save(self, step: int, mode: str, items: Sequence[Item], fault: str = "") -> None:
         """Write a save in the background, blocking only while the previous one is still being written."""

@@ -22,7 +22,7 @@ class Triplet:
     prediction: str
     target: str | None = None
     input: str | None = None
-    rivals: tuple[str, ...] = ()  # Other targets that fit as well.
+    other_targets: tuple[str, ...] = ()  # Other targets that fit as well.
 
 
 def triplets_among(fields: Fields) -> list[Triplet]:
@@ -84,9 +84,9 @@ def triplet_around(prediction: SampleField, fields: Fields, target_name: str | N
     inputs = _best_matches([field for field in others if field.role is Role.INPUT], prediction, partner, is_input=True)
     inputs = [field for field in inputs if field not in targets[:1] or field.is_of_tokens]
     model_input = min(inputs, key=lambda field: not field.is_of_tokens, default=None)
-    rivals = tuple(field.name for field in targets[1:])
+    other_targets = tuple(field.name for field in targets[1:])
     return Triplet(
-        prediction.name, targets[0].name if targets else None, model_input.name if model_input else None, rivals
+        prediction.name, targets[0].name if targets else None, model_input.name if model_input else None, other_targets
     )
 
 

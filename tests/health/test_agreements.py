@@ -512,7 +512,7 @@ def an_optimizer_for_each_batch(bug):
         train(model, TensorDataset(*table(16)), 1, optimizer)
 
 
-@case("schedule", "made anew", 1 - 6 / 30)
+@case("schedule", "created again and again", 1 - 6 / 30)
 def a_scheduler_for_each_epoch(bug):
     model, data, scheduler = mlp(), TensorDataset(*table(96)), None
     optimizer = torch.optim.Adam(model.parameters(), 0.03)

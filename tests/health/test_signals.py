@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from sklearn.metrics import r2_score
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
 
 import tensorlib
 from tensorlib.analysis import batches
@@ -134,3 +136,35 @@ def test_batches_without_a_label_are_a_note_unless_they_are_most(every, severity
             functional.cross_entropy(model(inputs), labels, reduction="sum").backward()
             optimizer.step()
     assert [finding.severity for finding in tensorlib.check(tmp_path) if finding.rule == "bad-labels"] == [severity]
+
+
+def test_a_loose_fit_in_other_units_is_a_mapping_of_labels(tmp_path):
+    torch.manual_seed(0)
+    model, inputs = nn.Linear(8, 1), torch.randn(81, 32, 8)
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    with recording(tmp_path):
+        for part in inputs[:72]:
+            optimizer.zero_grad()
+            functional.mse_loss(model(part), part[:, :1]).backward()
+            optimizer.step()
+        held_out = inputs[72:].flatten(0, 1)
+        targets = 2.5 * held_out[:, :1] + 2 * torch.randn(len(held_out), 1)
+        with torch.no_grad():
+            functional.mse_loss(predictions := model.eval()(held_out), targets)
+    (finding,) = [finding for finding in tensorlib.check(tmp_path) if finding.rule == "label-mapping"]
+    attainable = scipy.stats.pearsonr(targets[:, 0], predictions[:, 0]).statistic ** 2
+    assert finding.evidence["misread_share"] == pytest.approx(1 - r2_score(targets, predictions) / attainable, rel=1e-4)
+
+
+def test_inputs_that_drift_to_a_constant_have_a_finite_signal(tmp_path):
+    class Shrinking(TensorDataset):
+        def __getitem__(self, index):
+            inputs, label = super().__getitem__(index)
+            return inputs.sub_(inputs.mean()).mul_(0.1).round_(decimals=2), label
+
+    torch.manual_seed(0)
+    loader = DataLoader(Shrinking(*batch(64)), 16, shuffle=True)
+    batches_of_epochs = (pair for _ in range(4) for pair in loader)
+    severities(tmp_path, nn.Linear(8, 4), lambda step: next(batches_of_epochs), steps=16)
+    (finding,) = [finding for finding in tensorlib.check(tmp_path) if finding.rule == "data-drift"]
+    assert finding.evidence["last"] == 0 < 1e6 < finding.evidence["drift_ratio"]

@@ -1,4 +1,4 @@
-"""Finds the scale and the zero point between a fixed-point tensor and its float twin."""
+"""Finds the scale and the zero point between a fixed-point tensor and its float reference."""
 
 import math
 import statistics

@@ -37,13 +37,13 @@ def resolve_inputs(run: Run, triplet: Triplet, anchor: Tensor, options: ScoringO
         return field
 
     prediction, target = required(triplet.prediction), required(triplet.target) if triplet.target else None
-    rivals = [fields[name] for name in triplet.rivals if name in fields]
-    if target and (unequal := [rival.name for rival in rivals if not _are_equal(rival, target)]):
+    other_targets = [fields[name] for name in triplet.other_targets if name in fields]
+    if target and (unequal := [rival.name for rival in other_targets if not _are_equal(rival, target)]):
         names = [target.name, *unequal]
         question = f"{listing(names)} could each be the target of {prediction.name}."
         raise UndecidedError(question, "target", {name: name for name in names[:6]})
     aligned = sample_alignment.aligned(prediction, target, field_named(fields, triplet.input or ""), options)
-    remarks = _unused(run, fields, [prediction, *rivals, *filter(None, [target])]) if prediction.files else []
+    remarks = _unused(run, fields, [prediction, *other_targets, *filter(None, [target])]) if prediction.files else []
     return interpretation.settle(run, replace(aligned, remarks=(*aligned.remarks, *remarks)), options)
 
 

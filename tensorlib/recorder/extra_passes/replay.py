@@ -19,7 +19,7 @@ from tensorlib.recorder.network.pass_tracker import PassTracker
 from tensorlib.recorder.pytorch.tensors import all_tensors, has_nan, is_finite, tensors_in
 from tensorlib.recorder.saving.activation_capture import ActivationCapture
 from tensorlib.recorder.saving.policy import SavePolicy
-from tensorlib.recording.space import Allowance
+from tensorlib.recording.space import SaveBudget
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Replay:
 def replay(
     passes: Sequence[ForwardPass],
     policy: SavePolicy,
-    allowance: Allowance,
+    budget: SaveBudget,
     trace: Direction | None = None,
     stand_ins: Mapping[int, torch.Tensor] | None = None,
 ) -> Replay:
@@ -50,7 +50,7 @@ def replay(
                 if result.is_broken:
                     break
                 result.captures[forward.model] = ActivationCapture(
-                    forward.model, policy, allowance, faults_first=trace is not None
+                    forward.model, policy, budget, faults_first=trace is not None
                 )
             _run(forward, sandbox, policy, result, None if result.is_broken else trace)
         result.has_drawn = sandbox.generators.has_drawn

@@ -95,7 +95,7 @@ class Detections(Observer):
         if current and current.predictions and current.step > self._saved_step:
             earlier = self._latest
             self._latest = earlier if earlier and earlier.step == current.step and earlier.has_targets else current
-        if self._latest and self._is_due and self.writer.allowance(weights_size(self.models)):
+        if self._latest and self._is_due and self.writer.save_budget(weights_size(self.models)):
             saved, self._latest, self._is_due = self._latest, None, False
             self._saved_step, spool = saved.step, self.writer.spool()
             covered = f", for its first {len(saved.sizes):,} pictures" if saved.is_partial else ""

@@ -95,13 +95,13 @@ class EvaluationResults(Observer):
         return current
 
     def _items(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Item]:
-        allowance, spool = self.writer.allowance(weights_size(self.models)), self.writer.spool()
+        budget, spool = self.writer.save_budget(weights_size(self.models)), self.writer.spool()
         return {
             name: self.context.policy.item(
-                name, Stream.of(tensor), guess_role(name, tuple(tensor.shape)), spool, allowance.state
+                name, Stream.of(tensor), guess_role(name, tuple(tensor.shape)), spool, budget.state
             )
             for name, tensor in tensors.items()
-            if allowance
+            if budget
         }
 
     def _finish(self) -> None:

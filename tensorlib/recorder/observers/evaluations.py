@@ -403,7 +403,7 @@ class Evaluations(Observer):
         current, split.latest, split.is_due = split.latest, None, False
         assert current
         assert current.step is not None
-        if current.step < self._saved_at[0] or not self.writer.allowance(weights_size(self.models)):
+        if current.step < self._saved_at[0] or not self.writer.save_budget(weights_size(self.models)):
             return
         rounds = self._saved_at[1] if self._saved_at[0] == current.step else {}
         self._saved_at = current.step, rounds | {self._prefix(split, bool(current.totals)): current}

@@ -39,6 +39,6 @@ class FixedSamplePredictions(Observer):
             item, stream = Item(name, None, role), Stream.of(tensor)
             if labels or not refer_if_unchanged(item, stream, policy):
                 policy.filled(
-                    item, stream, save.spool, has_room=not labels and stream.nbytes <= save.allowance.activations
+                    item, stream, save.spool, has_room=not labels and stream.nbytes <= save.budget.activations
                 )
             save.samples += [item, *(logits.kept_of(name, tensor, labels, save.spool) if labels else ())]

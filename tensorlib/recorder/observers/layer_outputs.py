@@ -52,9 +52,9 @@ class LayerOutputs(Observer):
             return
         captures = self._batches[phase].captures
         if forward.model not in captures or not forward.path:
-            if (allowance := self.writer.allowance(weights_size(self.models))) is None:
+            if (budget := self.writer.save_budget(weights_size(self.models))) is None:
                 return
-            share = allowance._replace(activations=allowance.activations / len(self.models.all))
+            share = budget._replace(activations=budget.activations / len(self.models.all))
             captures[forward.model] = ActivationCapture(forward.model, self.context.policy, share)
         self._running[forward] = capture = captures[forward.model]
         capture.begin(event.inputs)
@@ -81,7 +81,7 @@ class LayerOutputs(Observer):
         batch = self._batches.pop(phase, _Batch())
         target = batch.target.get() if batch.target else None
         if target is not None and save.target is None and policy.is_wanted("target"):
-            save.target = policy.item("target", Stream.of(target), Role.TARGET, save.spool, save.allowance.activations)
+            save.target = policy.item("target", Stream.of(target), Role.TARGET, save.spool, save.budget.activations)
         passes = phase.passes[phase.last_batch :]
         captures = {
             model: capture
@@ -107,7 +107,7 @@ class LayerOutputs(Observer):
         whole = {forward.model: forward for forward in passes if not forward.path}
         for forward in (forward for forward in passes if whole.get(forward.model, forward) is forward):
             if forward.model not in captures:
-                captures[forward.model] = ActivationCapture(forward.model, self.context.policy, save.allowance)
+                captures[forward.model] = ActivationCapture(forward.model, self.context.policy, save.budget)
             captures[forward.model].begin(forward.inputs())
             captures[forward.model].end(forward.outputs(), is_whole_model=not forward.path)
         for capture in captures.values():
@@ -125,7 +125,7 @@ class LayerOutputs(Observer):
         try:
             if not self.context.may_run_extra_passes:
                 raise PassRefused("extra passes are turned off")
-            rerun = replay(passes, self.context.policy, save.allowance)
+            rerun = replay(passes, self.context.policy, save.budget)
         except PassRefused as reason:
             self.notes.add(f"A compiled model's layer outputs aren't recorded, as {reason}.")
             return

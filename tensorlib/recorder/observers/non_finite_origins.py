@@ -83,7 +83,7 @@ class NonFiniteOrigins(Observer):
             stand_ins, remark = (
                 self._last_finite_weights(save.step) if event.fault_event and event.fault_event.is_late else ({}, "")
             )
-            rerun = replay(passes, self.context.policy, save.allowance, direction, stand_ins)
+            rerun = replay(passes, self.context.policy, save.budget, direction, stand_ins)
         except PassRefused as reason:
             self.notes.add(f"The model wasn't searched for the operation that made a NaN, as {reason}.")
             return None

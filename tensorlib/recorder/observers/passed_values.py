@@ -45,4 +45,4 @@ class PassedValues(Observer):
     def _add(self, tensors: Mapping[str, torch.Tensor], save: PendingSave) -> None:
         for name, tensor in tensors.items():
             role = guess_role(name, tuple(tensor.shape))
-            save.named[name] = self.context.policy.item(name, Stream.of(tensor), role, save.spool, save.allowance.state)
+            save.named[name] = self.context.policy.item(name, Stream.of(tensor), role, save.spool, save.budget.state)

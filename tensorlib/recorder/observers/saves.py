@@ -18,8 +18,8 @@ class Saves(Observer):
 
     def _opened(self, step: int) -> PendingSave | None:
         self.models.refresh(force=True)
-        allowance = self.writer.allowance(weights_size(self.models))
-        return None if allowance is None else PendingSave(step, allowance, self.writer.spool())
+        budget = self.writer.save_budget(weights_size(self.models))
+        return None if budget is None else PendingSave(step, budget, self.writer.spool())
 
     def _add(self, ended: events.PhaseEnded, fault_event: events.FaultFound | None) -> None:
         self._pending, self._phase = self._pending or self._opened(ended.step.number), id(ended.phase)

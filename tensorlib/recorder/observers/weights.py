@@ -16,7 +16,7 @@ from tensorlib.recorder.observers.observer import Context, Observer
 from tensorlib.recorder.saving.streams import Stream
 from tensorlib.recorder.saving.weights import StateCopier, StateItem
 from tensorlib.recording.items import AFTER_THE_UPDATE, Item
-from tensorlib.recording.space import Allowance
+from tensorlib.recording.space import SaveBudget
 
 
 class _Copies(NamedTuple):
@@ -35,9 +35,9 @@ class WeightsAndGradients(Observer):
         self._early: weakref.WeakKeyDictionary[Gradients, _Copies] = weakref.WeakKeyDictionary()
         self._in_backward: StateCopier | None = None
 
-    def _copier(self, allowance: Allowance | None = None) -> StateCopier | None:
-        allowance = allowance or self.writer.allowance(weights_size(self.models))
-        return None if allowance is None else StateCopier(state_of(self.models), self.context.policy, allowance)
+    def _copier(self, budget: SaveBudget | None = None) -> StateCopier | None:
+        budget = budget or self.writer.save_budget(weights_size(self.models))
+        return None if budget is None else StateCopier(state_of(self.models), self.context.policy, budget)
 
     def _copy_gradients(self, gradients: Gradients) -> None:
         """Clipping comes next, and would hide how large the gradients were and where they broke."""
@@ -71,7 +71,7 @@ class WeightsAndGradients(Observer):
                 values = Stream.of(torch.tensor(norm, device="cpu")).written_to(save.spool)
                 save.named["gradient_norm"] = Item("gradient_norm", values, Role.GRADIENT)
             return
-        if copier := self._copier(save.allowance):
+        if copier := self._copier(save.budget):
             early = self._early.get(gradients, _Copies({}, {}))
             save.weights = early.weights | save.weights
             save.weights = copier.weights(left_out=save.weights) | save.weights
@@ -81,7 +81,7 @@ class WeightsAndGradients(Observer):
                 save.gradients |= {key: item for key, item in copies.items() if ids is None or key in ids}
 
     def on_saving_last_step(self, event: events.SavingLastStep) -> None:
-        if copier := self._copier(event.save.allowance):
+        if copier := self._copier(event.save.budget):
             for key, (address, item) in copier.weights().items():
                 note = " ".join(filter(None, [item.about.get("note"), AFTER_THE_UPDATE]))
                 event.save.weights[key] = StateItem(address, replace(item, about=item.about | {"note": note}))

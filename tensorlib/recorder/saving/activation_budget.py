@@ -8,7 +8,7 @@ from tensorlib.recorder.saving.policy import SavePolicy
 from tensorlib.recorder.saving.reducing import FEW_BINS, SUMMARY_BYTES, summary_of
 from tensorlib.recorder.saving.streams import Stream
 from tensorlib.recording.items import Item
-from tensorlib.recording.space import Allowance
+from tensorlib.recording.space import SaveBudget
 from tensorlib.recording.spool import Spooled
 
 
@@ -30,9 +30,9 @@ class Activation:
 
 
 class ActivationBudget:
-    def __init__(self, policy: SavePolicy, allowance: Allowance) -> None:
-        self._policy, self._allowance, self.spool = policy, allowance, policy.writer.spool()
-        self._room = allowance.activations
+    def __init__(self, policy: SavePolicy, budget: SaveBudget) -> None:
+        self._policy, self._save_budget, self.spool = policy, budget, policy.writer.spool()
+        self._room = budget.activations
         self._held: list[Activation] = []
         self._keeps_one_sample = False
 
@@ -63,8 +63,8 @@ class ActivationBudget:
     def _keep_one_sample(self) -> None:
         self._keeps_one_sample = self._policy.writer.space.are_activations_large = True
         self._policy.writer.notes.add(
-            f"Inputs and layer outputs would take over {size_text(int(self._allowance.activations))} at each save. "
-            f"To leave room for later saves within {self._allowance.limit}, layer outputs keep one sample, and the "
+            f"Inputs and layer outputs would take over {size_text(int(self._save_budget.activations))} at each save. "
+            f"To leave room for later saves within {self._save_budget.limit}, layer outputs keep one sample, and the "
             "largest only a summary.",
             "flows",
             warn=False,
@@ -79,7 +79,7 @@ class ActivationBudget:
             return True
 
         def rank(activation: Activation, size: int) -> tuple[bool, int, int]:
-            return size > self._allowance.activations / 2, activation.depth, size
+            return size > self._save_budget.activations / 2, activation.depth, size
 
         held = [(other, other.values) for other in self._held if other.values and other.values.nbytes > SUMMARY_BYTES]
         lesser = [(other, values) for other, values in held if rank(other, values.nbytes) > rank(activation, size)]

@@ -26,7 +26,7 @@ from tensorlib.recorder.saving.policy import SavePolicy
 from tensorlib.recorder.saving.streams import Stream
 from tensorlib.recording.items import Item
 from tensorlib.recording.journal import as_json
-from tensorlib.recording.space import Allowance
+from tensorlib.recording.space import SaveBudget
 
 _TARGET_KEYS = ("labels", "label", "targets", "target")
 _ATTENTION_AXES = ["batch", "head", "query", "key"]
@@ -35,10 +35,10 @@ _ATTENTION_AXES = ["batch", "head", "query", "key"]
 class ActivationCapture(PassWatcher):
     activity = "Copying layer outputs"
 
-    def __init__(self, model: Model, policy: SavePolicy, allowance: Allowance, faults_first: bool = False) -> None:
+    def __init__(self, model: Model, policy: SavePolicy, budget: SaveBudget, faults_first: bool = False) -> None:
         """`faults_first` keeps the samples that went wrong, rather than the first."""
         self.model, self._policy, self._faults_first = model, policy, faults_first
-        self._budget = ActivationBudget(policy, allowance)
+        self._budget = ActivationBudget(policy, budget)
         self._inputs: list[Item] = []
         self._inner: list[Item] = []
         self._outputs: dict[str, list[Item]] = {}

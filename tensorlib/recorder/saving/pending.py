@@ -9,14 +9,14 @@ from tensorlib.core.roles_and_axes import Role
 from tensorlib.recorder.saving.activation_capture import ActivationCapture
 from tensorlib.recorder.saving.weights import StateItem
 from tensorlib.recording.items import Item
-from tensorlib.recording.space import Allowance
+from tensorlib.recording.space import SaveBudget
 from tensorlib.recording.spool import Spool
 
 
 @dataclass(eq=False)
 class PendingSave:
     step: int
-    allowance: Allowance
+    budget: SaveBudget
     spool: Spool  # This holds small tensors. Activations and weights have their own spools.
     fault: Fault | None = None
     captures: list[ActivationCapture] = field(default_factory=list)  # If names clash, the earlier capture wins.

@@ -12,7 +12,7 @@ from tensorlib.recorder.saving.policy import SavePolicy
 from tensorlib.recorder.saving.reducing import digest_of
 from tensorlib.recorder.saving.streams import Stream
 from tensorlib.recording.items import Item
-from tensorlib.recording.space import Allowance
+from tensorlib.recording.space import SaveBudget
 
 _LEAST_SHARED_BYTES = 4096  # A smaller tensor is stored again, rather than tie an old save to the new one.
 
@@ -23,9 +23,9 @@ class StateItem(NamedTuple):
 
 
 class StateCopier:
-    def __init__(self, state: Sequence[StateTensor], policy: SavePolicy, allowance: Allowance) -> None:
+    def __init__(self, state: Sequence[StateTensor], policy: SavePolicy, budget: SaveBudget) -> None:
         self._state = [entry for entry in state if _can_be_read(entry, policy)]
-        self._policy, self._allowance, self._spool = policy, allowance, policy.writer.spool()
+        self._policy, self._save_budget, self._spool = policy, budget, policy.writer.spool()
         self._with_room = self._chosen()
 
     def _chosen(self) -> set[tuple[int, bool]]:
@@ -38,7 +38,7 @@ class StateCopier:
             )
             sizes += [(0 if is_stored or not self._is_whole(name) else size, False, index)]
             sizes += [(size, True, index)] if entry.is_trainable and self._is_whole(f"gradients/{name}") else []
-        chosen, room = set(), self._allowance.state
+        chosen, room = set(), self._save_budget.state
         for size, is_gradient, index in sorted(sizes):
             if (room := room - size) >= 0:
                 chosen.add((id(self._state[index].tensor), is_gradient))
@@ -84,7 +84,7 @@ class StateCopier:
     def _fill(self, item: Item, stream: Stream, key: tuple[int, bool]) -> None:
         self._policy.filled(item, stream, self._spool, has_room=key in self._with_room)
         if item.values is None and not self._policy.is_summarised(item.name):
-            limit = self._allowance.limit
+            limit = self._save_budget.limit
             text = f"To stay within {limit}, the largest tensors are kept as summaries, without their values."
             self._policy.writer.notes.add(text)
 

@@ -60,7 +60,7 @@ def _entries(file: File) -> Items:
         text = delimited.decoded(file.name, file.blob.read(0, file.blob.size))
         parsed = msgspec.json.decode(text, type=_Annotations | list[_Box], strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise SourceError(f"{file.name} isn't in COCO's form: {error}. Mend that entry, or write it again.") from None
+        raise SourceError(f"{file.name} isn't in COCO's form: {error}. Fix that entry, or write it again.") from None
     content = _Annotations(parsed) if isinstance(parsed, list) else parsed
     boxes, images = content.annotations, {image.id: image for image in content.images}
     places = {key: place for place, key in enumerate(dict.fromkeys([*images, *(box.image_id for box in boxes)]))}

@@ -97,7 +97,7 @@ def choose_triplet(view: View) -> tuple[Triplet, Tensor] | None:
         with st.popover("Files", icon=":material/folder_copy:"):
             _file_patterns(chosen)
     if target == _NONE:
-        guess = replace(guess, target=None, rivals=())
+        guess = replace(guess, target=None, other_targets=())
     return replace(guess, input=None if input_name == _NONE else input_name), prediction.listed
 
 

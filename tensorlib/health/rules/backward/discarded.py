@@ -24,7 +24,7 @@ _WITHOUT_BACKWARD = (
     "gradients-discarded",
     RuleKind.CAUSE,
     "most batches have no part in the update",
-    signal="discarded",
+    signal="discarded_batches",
     proof=proofs.Shown("counts"),
 )
 def gradients_discarded(evidence: Evidence) -> Iterator[Measurement]:

@@ -24,7 +24,7 @@ _NOT_AVERAGED = (
     "replicas-differ",
     RuleKind.CAUSE,
     "the workers' copies of the model drift apart",
-    signal="steps",
+    signal="differing_steps",
     proof=proofs.by("over-steps"),
 )
 def replicas_differ(evidence: Evidence) -> Iterator[Measurement]:

@@ -8,7 +8,7 @@ from tensorlib.core.text import number
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.loss_curve import DIVERGED_GROWTH, LEAST_POINTS, STALLED_FALL, LossCurve
-from tensorlib.health.measurement import Measurement
+from tensorlib.health.measurement import TINY, Measurement
 from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.rules.evaluation.generalisation import loss_finding, require_loss
 
@@ -22,13 +22,13 @@ _TRAILING_ZEROS_RATIO = 5  # The final zeros must outnumber earlier ones by this
     "loss-diverged",
     RuleKind.OUTCOME,
     "the loss blows up",
-    signal="rise",
+    signal="growth",
     advice="Look at the batch, the learning rate and the gradient norm just before that step.",
     proof=proofs.by_curve("loss"),
     thresholds=(DIVERGED_GROWTH,),
 )
 def loss_diverged(evidence: Evidence) -> Iterator[Measurement]:
-    """Measure how far the loss rises above its first or lowest level.
+    """Measure the loss where it blows up, as a multiple of its first or lowest level.
 
     The loss climbs to many times its first value or chance, whatever its sign. It also fires if the loss settles at 1.8
     times its best or more, having lost a third of what it had learnt. It is an error if it ends no better than it
@@ -46,7 +46,7 @@ def loss_diverged(evidence: Evidence) -> Iterator[Measurement]:
         finding = loss_finding(
             loss, "error" if has_lost_all else "warning", step, message, before=rise.level, loss=value
         )
-        yield Measurement(value - rise.level, finding)
+        yield Measurement(value / max(abs(rise.level), TINY), finding)
 
 
 @rule(

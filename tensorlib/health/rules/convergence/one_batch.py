@@ -36,7 +36,7 @@ def unfitted_batch(evidence: Evidence) -> Iterator[Measurement]:
             int(loss.steps[-1]),
             f"In {plural(len(fit.losses), 'step')} on one batch, at up to {number(fit.rate_factor, 2)} times the rate, "
             f"the loss only goes from {number(first, 3)} to {number(best, 3)}{level}.",
-            "Any model should learn one batch by heart. Follow the input to the loss, and the gradient back.",
+            "Any model should overfit one batch. Follow the input to the loss, and the gradient back.",
             "warning" if len(fit.losses) >= _LEAST_STEPS else "note",
             evidence={"first": first, "best": best},
         )

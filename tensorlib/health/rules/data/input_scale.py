@@ -68,7 +68,7 @@ def _rms(stats: InputStats | Moments) -> float:
     thresholds=(INPUT_SCALE_HIGH, INPUT_SCALE_LOW),
 )
 def input_scale(evidence: Evidence) -> Iterator[Measurement]:
-    """Measure the scale of the inputs or the targets, or of one feature beside the others, where 1 is right.
+    """Measure a size that should be about 1: the inputs' spread, the largest target, or one feature over the rest.
 
     Inputs are far from unit scale, all alike, or drowned by one feature; or targets are large and the model stays worse
     than their mean. It is silent if the model normalises them, or starts near chance and learns well. It needs inputs.

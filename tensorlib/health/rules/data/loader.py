@@ -35,7 +35,7 @@ _CONCLUSIVE_BATCHES = 20
 
 @rule("same-batch", RuleKind.CAUSE, "every step sees the same batch", signal="samples", proof=proofs.Shown("batches"))
 def same_batch(evidence: Evidence) -> Iterator[Measurement]:
-    """Count the distinct samples that the last steps are trained on.
+    """Count the samples of the one batch that the last steps are all trained on.
 
     Every step has the same input, or the data set has three samples at most. It is a note unless something shows that
     there is more data: the loader, the tensor that the batch is cut from, or an evaluation that is larger or far worse.
@@ -180,7 +180,7 @@ def unshuffled(evidence: Evidence) -> Iterator[Measurement]:
         yield Measurement(share, finding)
 
 
-@rule("bad-batch", RuleKind.CAUSE, "a batch is corrupt", signal="rise", proof=proofs.by("histogram"))
+@rule("bad-batch", RuleKind.CAUSE, "a batch is corrupt", signal="loss_rise", proof=proofs.by("histogram"))
 def bad_batch(evidence: Evidence) -> Iterator[Measurement]:
     """Measure how far one step's loss spikes above the steps around it.
 

@@ -52,7 +52,7 @@ def corrupt_samples(evidence: Evidence) -> Iterator[Measurement]:
     if not evidence.training.dry_run.scans:
         raise MissingData(f"{DRY_RUN} of a script with a DataLoader")
     if found := _worst(evidence, lambda scan: scan.unloadable):
-        advice = "Mend or drop them. The script will crash when it gets there."
+        advice = "Fix or drop them. The script will crash when it gets there."
         yield Measurement(found[1].count, _finding(*found, "can't be loaded", advice, "error"))
 
 
@@ -79,7 +79,7 @@ def labels_out_of_range(evidence: Evidence) -> Measurement | None:
     )
     if found is None:
         return None
-    (scan, bad), advice = found, "Mend or drop them, or count the classes over the whole data set."
+    (scan, bad), advice = found, "Fix or drop them, or count the classes over the whole data set."
     finding = _finding(scan, bad, f"{'is' if bad.count == 1 else 'are'} out of range", advice, "error")
     return Measurement(bad.count / scan.samples, finding)
 

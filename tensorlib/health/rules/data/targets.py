@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT, Finding
 from tensorlib.health.loss_curve import STANDARD_ERRORS
-from tensorlib.health.measurement import Measurement, first_fault
+from tensorlib.health.measurement import Measurement, first_fault, share_of
 from tensorlib.health.rule import RuleKind, rule, warning
 from tensorlib.health.rules.data import lost_labels, pairing
 from tensorlib.health.rules.data.boxes import faulty_boxes
@@ -43,11 +44,16 @@ def bad_labels(evidence: Evidence) -> Iterator[Measurement]:
 
     Labels are ignored, all alike or out of range; only prompts are trained; files are paired in two orders; a mask,
     points or boxes don't fit their picture; or the model does no better than chance, and similar inputs share a label
-    no more often than chance. Under the threshold it is a note. It needs saved inputs, targets and loss.
+    no more often than chance. Lost or mispaired labels are a note under the threshold. It needs saved inputs, targets
+    and loss.
     """
-    of_boxes = faulty_boxes(evidence)
-    measurements = (measure(evidence) for measure in _MEASURES) if of_boxes is None else of_boxes
-    faults = first_fault(measurements, evidence.limits[FAULTY_LABEL_SHARE])
+    of_boxes, limit = faulty_boxes(evidence), evidence.limits[FAULTY_LABEL_SHARE]
+    of_samples = (measure(evidence) for measure in (labels_out_of_range, *lost_labels.MEASURES, *pairing.MEASURES))
+    if of_boxes is None:
+        of_all = (measure(evidence) for measure in (_of_the_wrong_values, _unrelated_to_the_inputs))
+        faults = first_fault(chain(first_fault(of_samples, limit), of_all))
+    else:
+        faults = first_fault(of_boxes, limit)
     if not (faults or evidence.targets) and of_boxes is None:
         raise MissingData(TARGETS)
     yield from faults
@@ -91,8 +97,8 @@ def _of_the_wrong_values(evidence: Evidence) -> Measurement | None:
         return Measurement(1, _finding(evidence, step, message, advice, basis=EXACT, evidence=numbers))
     message = f"The targets run from {number(low)} to {number(high)}, and a binary cross-entropy wants 0 to 1."
     finding = _finding(evidence, step, message, "Map them to 0 and 1.", basis=EXACT, evidence={"min": low, "max": high})
-    # Labels on another scale are all faulty, even in the batches that happen to lie between 0 and 1.
-    return Measurement(float(first.kind == "binary" and (low < 0 or high > 1)), finding)
+    outside = (first.kind == "binary" and (target.min < 0 or target.max > 1) for _, target in targets)
+    return Measurement(share_of(outside), finding)
 
 
 def _unrelated_to_the_inputs(evidence: Evidence) -> Measurement | None:
@@ -157,13 +163,3 @@ def _labelled_samples(evidence: Evidence) -> tuple[int | None, Array, Array] | N
     inputs, first = np.unique(inputs, axis=0, return_index=True)
     is_enough = len(inputs) >= _LEAST_SAMPLES and np.isfinite(inputs).all() and np.all(labels % 1 == 0)
     return (pairs[0][0].step, inputs, labels[first]) if is_enough else None
-
-
-# The exact ones come first.
-_MEASURES = (
-    labels_out_of_range,
-    *lost_labels.MEASURES,
-    *pairing.MEASURES,
-    _of_the_wrong_values,
-    _unrelated_to_the_inputs,
-)

@@ -14,7 +14,7 @@ from tensorlib.core.text import number, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import EXACT
-from tensorlib.health.measurement import Measurement, first_fault
+from tensorlib.health.measurement import TINY, Measurement, first_fault
 from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.tensor_statistics import MissingData
 
@@ -50,10 +50,6 @@ def data_drift(evidence: Evidence) -> Iterator[Measurement]:
     yield from first_fault(drift for drift in drifts if drift.value > limit)
 
 
-def _ratio(larger: float, smaller: float) -> float:
-    return larger / smaller if smaller else math.inf if larger else 1
-
-
 def _inputs_drift(evidence: Evidence, rows: Array) -> Iterator[Measurement]:
     split = evidence.samples.training
     first, last = (split.samples[column][rows].astype(np.float64) for column in ("first_moments", "last_moments"))
@@ -72,8 +68,8 @@ def _inputs_drift(evidence: Evidence, rows: Array) -> Iterator[Measurement]:
                 basis=EXACT,
                 evidence={"first": before, "last": after},
             )
-            scale = spread if name == "mean" else min(before, after)
-            yield Measurement(_ratio(scale + abs(after - before), scale), finding)
+            scale = max(spread if name == "mean" else min(before, after), TINY)
+            yield Measurement(1 + abs(after - before) / scale, finding)
 
 
 def _targets_drift(evidence: Evidence) -> Iterator[Measurement]:

@@ -22,7 +22,7 @@ _FROZEN_MARGIN = 10  # A frozen norm is flagged only at this multiple of the thr
     "batch-norm",
     RuleKind.CAUSE,
     "batch norm's running statistics are stale",
-    signal="mean_gap",
+    signal="gap",
     area=Area.MODEL,
     proof=proofs.by("over-steps"),
     thresholds=(STALE_GAP,),
@@ -69,6 +69,6 @@ def batch_norm(evidence: Evidence) -> Iterator[Measurement]:
             if slow
             else "These norms are frozen on the statistics of other data. Train them, or prepare the inputs alike.",
             source=worst.source,
-            evidence={"spread_ratio": worst.spread_ratio, "momentum": worst.momentum},
+            evidence={"mean_gap": worst.mean_gap, "spread_ratio": worst.spread_ratio, "momentum": worst.momentum},
         )
-        yield Measurement(worst.mean_gap, finding)
+        yield Measurement(max(worst.mean_gap, worst.spread_ratio - 1), finding)

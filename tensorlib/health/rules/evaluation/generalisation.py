@@ -10,7 +10,7 @@ from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.finding import Finding
 from tensorlib.health.loss_curve import LEAST_POINTS, LEAST_STEPS, LossCurve
-from tensorlib.health.measurement import Measurement
+from tensorlib.health.measurement import TINY, Measurement
 from tensorlib.health.outcome import Outcome
 from tensorlib.health.rule import Area, RuleKind, rule
 from tensorlib.health.samples import Evaluated
@@ -76,7 +76,7 @@ def loss_too_good(evidence: Evidence) -> Iterator[Measurement]:
     thresholds=(OVERFIT_RISE,),
 )
 def overfit(evidence: Evidence) -> Iterator[Measurement]:
-    """Measure how far the evaluation loss rises from its minimum while the training loss falls.
+    """Measure by what share of its minimum the evaluation loss rises while the training loss falls.
 
     The evaluation loss rises from its lowest, while the training loss falls to under half of it. It is a warning.
     """
@@ -99,7 +99,7 @@ def overfit(evidence: Evidence) -> Iterator[Measurement]:
             f"{evidence.limits[OVERFIT_RISE]:.0%}), while the training loss falls to {number(late, 3)}."
         )
         finding = loss_finding(held_out, "warning", best_step, message, lowest=lowest, last=end, training_loss=late)
-        yield Measurement(end - lowest, finding)
+        yield Measurement((end - lowest) / max(abs(lowest), TINY), finding)
 
 
 @rule(

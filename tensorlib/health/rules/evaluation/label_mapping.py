@@ -33,7 +33,7 @@ _ONE_MAPPING = "Build the mapping from names to labels once, and use it for ever
     thresholds=(MISREAD_SHARE,),
 )
 def label_mapping(evidence: Evidence) -> Iterator[Measurement]:
-    """Measure the share of an evaluation's score that is lost because its labels mean something else than training's.
+    """Measure how much accuracy or R² an evaluation loses because its labels mean something else than training's.
 
     Class names differ between splits, many evaluated samples are of classes that training lacks or all have one label,
     renaming the labels would gain much accuracy, or predictions follow their targets on another scale. It needs a
@@ -130,7 +130,7 @@ def _in_other_units(samples: Samples, test: Evaluated, limit: float) -> Measurem
         evidence={"correlation": correlation},
     )
     explained = max(1 - np.mean((labels - predictions) ** 2) / labels.var(), 0)
-    return Measurement(correlation**2 - explained, finding, limit)
+    return Measurement(1 - explained / correlation**2, finding, limit)
 
 
 def _renamed(samples: Samples, test: Evaluated, limit: float) -> Measurement | None:
@@ -145,7 +145,7 @@ def _renamed(samples: Samples, test: Evaluated, limit: float) -> Measurement | N
     if test.last.pairs and test.last.accuracy is not None:  # Only the commonest pairs of tags or pixels are kept.
         accuracy, total = test.last.accuracy, max(total, test.last.targets)
     renamed, commonest = hits / total, max(by_label.values()) / total
-    # Most tags and pixels are background, so a gain counts as a share of the rest, and must mend most errors.
+    # Most tags and pixels are background, so a gain counts as a share of the rest, and must fix most errors.
     if test.split.info.target_kind != "class":
         limit = max((1 - accuracy) * _NEAR_TRAINING, (1 - commonest) * limit)
     if renamed < max(_NEAR_TRAINING * (samples.training_accuracy or 1), commonest + limit / 2):

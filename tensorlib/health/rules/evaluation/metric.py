@@ -25,7 +25,7 @@ _LEAST_TARGETS = 20
     thresholds=(METRIC_GAP,),
 )
 def wrong_metric(evidence: Evidence) -> Iterator[Measurement]:
-    """Measure the gap between the script's score of an evaluation and the model's real accuracy.
+    """Measure the gap between the script's score and the model's real accuracy. A broadcast counts as 1.
 
     An evaluation's predictions and targets are broadcast, the script counts far fewer as right than the model's best
     classes are, or the accuracy that it prints is far from the model's. Other metrics aren't checked. It needs a
@@ -35,10 +35,8 @@ def wrong_metric(evidence: Evidence) -> Iterator[Measurement]:
     tests = [test for test in samples.require_evaluated() if test.last.targets or test.last.broadcast]
     if not tests:
         raise MissingData("a recording in which an evaluation's output is compared with its targets")
-    measurements = (
-        measure(samples, test) for measure in (_broadcast, _other_classes, _other_printed) for test in tests
-    )
-    yield from first_fault(gap._replace(least=evidence.limits[METRIC_GAP]) for gap in measurements if gap)
+    measures = _broadcast, _other_classes, _other_printed
+    yield from first_fault(measure(samples, test) for measure in measures for test in tests)
 
 
 def _broadcast(samples: Samples, test: Evaluated) -> Measurement | None:
@@ -64,7 +62,7 @@ def _other_classes(samples: Samples, test: Evaluated) -> Measurement:
         basis=EXACT,
         evidence={"accuracy": counted, "likeliest_accuracy": likeliest},
     )
-    return Measurement(likeliest - counted, finding)
+    return Measurement(likeliest - counted, finding, samples.evidence.limits[METRIC_GAP])
 
 
 def _other_printed(samples: Samples, test: Evaluated) -> Measurement | None:
@@ -87,4 +85,4 @@ def _other_printed(samples: Samples, test: Evaluated) -> Measurement | None:
         basis=EXACT,
         evidence={"printed": last.printed[-1].value, "accuracy": last.accuracy},
     )
-    return Measurement(gap, finding)
+    return Measurement(gap, finding, samples.evidence.limits[METRIC_GAP])

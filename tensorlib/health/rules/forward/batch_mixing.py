@@ -21,7 +21,7 @@ def output_name(evidence: Evidence) -> str:
     "batch-mixing",
     RuleKind.CAUSE,
     "the model mixes the samples of a batch",
-    signal="affected",
+    signal="affected_samples",
     proof=proofs.Shown("mixing"),
 )
 def batch_mixing(evidence: Evidence) -> Iterator[Measurement]:

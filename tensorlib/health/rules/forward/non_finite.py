@@ -59,7 +59,7 @@ def _first_non_finite_proof(finding: Finding, tensor: Tensor) -> Proof:
     proof=_first_non_finite_proof,
 )
 def non_finite(evidence: Evidence) -> Iterator[Measurement]:
-    """Count the values that are NaN or infinite in the first tensor, curve or data set that has any.
+    """Count the NaN or infinite values of the first tensor or curve that has any, or the samples that hold them.
 
     NaN or infinity appears, other than in a −∞ mask or as holes in a target. It names the operation and its line, or
     the sample and feature, or else the first tensor. It is a note if only gradients overflow, and the run recovers or

@@ -151,7 +151,7 @@ def _share_outside(span: tuple[float, float], tensor: Tensor) -> float:
     "all-zero",
     RuleKind.MECHANISM,
     "a layer passes nothing on",
-    signal="saves",
+    signal="zero_saves",
     advice="Nothing passes here. Look for a mask or a factor of zero, dead units, or a layer that starts at zero.",
     proof=proofs.by("over-steps"),
 )

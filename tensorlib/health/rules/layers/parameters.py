@@ -32,7 +32,7 @@ _DEAD_OUTPUT_MARGIN = 10  # A dead channel's output may vary by this multiple of
     "dead-channels",
     RuleKind.MECHANISM,
     "channels have died",
-    signal="dead",
+    signal="dead_channels",
     advice="Weight decay before a batch norm removes channels that the model doesn't use, and a few are harmless. "
     "If there are many, check the weight decay, the initialisation and any pruning mask.",
     proof=proofs.by_silent_channels,
@@ -104,7 +104,7 @@ def _agreement_text(subject: str, agrees: Array) -> str:
     "frozen",
     RuleKind.MECHANISM,
     "some weights stand still",
-    signal="saves",
+    signal="unchanged_saves",
     advice="If that isn't meant, check requires_grad, that the optimizer was given this parameter, "
     "and any detach() after it.",
     proof=proofs.by("updates"),

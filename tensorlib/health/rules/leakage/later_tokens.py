@@ -19,7 +19,7 @@ from tensorlib.health.tensor_statistics import RECORDING, MissingData
     "sees-future",
     RuleKind.CAUSE,
     "the model sees the tokens that it is to predict",
-    signal="share",
+    signal="future_gradient_share",
     area=Area.MODEL,
     proof=proofs.Shown("lookahead"),
 )

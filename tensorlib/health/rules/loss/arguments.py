@@ -164,7 +164,7 @@ def _source_of(evidence: Evidence, path: LossPath, mistake: str) -> tuple[str | 
     proof=proofs.Shown("loss-graph"),
 )
 def loss_input(evidence: Evidence) -> Iterator[Measurement]:
-    """Measure the share of the paths from an output to the loss that give the loss the wrong kind of values.
+    """Measure the share of the autograd graph's paths from the model that give the loss the wrong kind of values.
 
     A softmax, sigmoid or ReLU comes before a loss that wants logits; logits go where it wants log-probabilities; a
     softmax runs over the batch, over one value, or for samples with several classes; a view scrambles the classes; the

@@ -41,7 +41,7 @@ def _broadcast(path: LossPath) -> str:
     proof=proofs.Shown("loss-graph"),
 )
 def loss_broadcast(evidence: Evidence) -> Iterator[Measurement]:
-    """Measure the share of the paths from an output to the loss on which (N, 1) is broadcast to (N, N).
+    """Measure the share of the autograd graph's paths from the model on which (N, 1) is broadcast to (N, N).
 
     Shapes such as (N, 1) and (N,) are broadcast, so every output is compared with every target. It needs a recording;
     or the saved output, target and loss.

@@ -41,9 +41,9 @@ def _direction(path: LossPath) -> int:
     return 0
 
 
-@rule("loss-sign", RuleKind.CAUSE, "the loss has the wrong sign", signal="uphill", proof=proofs.Shown("loss-graph"))
+@rule("loss-sign", RuleKind.CAUSE, "the loss has the wrong sign", signal="ascent", proof=proofs.Shown("loss-graph"))
 def loss_sign(evidence: Evidence) -> Iterator[Measurement]:
-    """Measure the update's cosine with the direction that makes the targets less likely. A wrong sign gives 1.
+    """Measure the cosine of the update with the gradient. It is taken as 1 where the loss itself has the wrong sign.
 
     The update makes the targets less likely, or the loss falls without bound. It needs a loss.
     """

@@ -25,7 +25,7 @@ _PEAK_MARGIN = 10  # A term that was always small must also have fallen from its
     "loss-term",
     RuleKind.CAUSE,
     "a term of the loss doesn't train the model as it should",
-    signal="term",
+    signal="term_value",
     proof=proofs.Shown("terms"),
     thresholds=(COLLAPSED_SHARE,),
 )

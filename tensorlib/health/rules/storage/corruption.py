@@ -28,7 +28,7 @@ _ORDINARY_STATISTIC = 1e14  # A norm's running variance is that large for raw in
     RuleKind.CAUSE,
     "the weights are corrupt",
     signal="impossible_value",
-    advice="Look for a layer that was never initialised or loaded, a conversion between number types, or a damaged "
+    advice="Look for a layer that was never initialised or loaded, a conversion between dtypes, or a damaged "
     "copy. Go back to the checkpoint before.",
     proof=proofs.by("histogram", magnitudes=True),
     thresholds=(CORRUPT_RATIO,),

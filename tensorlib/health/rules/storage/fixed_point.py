@@ -28,7 +28,7 @@ _BOUNDED = re.compile("tanh|sigmoid|softmax|relu6")  # Their own bounds are made
     RuleKind.CAUSE,
     "fixed-point values overflow",
     signal="overflow_share",
-    advice="Give it a larger scale, or fewer fractional bits. `tensorloupe ranges` on its float twin finds the best.",
+    advice="Give it a larger scale, or fewer fractional bits. `tensorloupe ranges` on its float values finds the best.",
     proof=proofs.by("histogram"),
     thresholds=(OVERFLOW_SHARE,),
     area=Area.MODEL,

@@ -14,7 +14,7 @@ from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence, RunOutline
 from tensorlib.health.finding import Finding
 from tensorlib.health.loss_curve import LEAST_POINTS, LossCurve
-from tensorlib.health.measurement import Measurement
+from tensorlib.health.measurement import TINY, Measurement
 from tensorlib.health.rule import RuleKind, rule
 from tensorlib.health.tensor_statistics import LEAST_SAVES, MissingData
 from tensorlib.semantics.sweep_names import is_a_seed
@@ -34,7 +34,7 @@ _SPIKE_MARGIN = 3  # A single window counts at this multiple of the threshold.
     "odd-run",
     RuleKind.CAUSE,
     "one run departs from the rest",
-    signal="spreads",
+    signal="robust_z_score",
     proof=proofs.Shown("other-runs"),
     thresholds=(ODD_SPREADS,),
 )
@@ -128,7 +128,7 @@ def _departures(curves: Mapping[str, LossCurve], limit: float) -> Iterator[tuple
             / (
                 np.maximum(spread, _LEAST_SPREAD_OF_LEVEL * np.abs(usual))
                 + _LEAST_SPREAD_OF_RANGE * np.ptp(usual)
-                + 1e-30
+                + TINY
             )
         )
         late = gaps[-max(len(gaps) // 3, 2) :]

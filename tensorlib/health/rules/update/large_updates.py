@@ -6,7 +6,7 @@ from tensorlib.core.selection import Threshold
 from tensorlib.core.text import number
 from tensorlib.health.evidence import Evidence
 from tensorlib.health.loss_curve import LossCurve
-from tensorlib.health.measurement import Measurement
+from tensorlib.health.measurement import TINY, Measurement
 from tensorlib.health.outcome import Outcome
 from tensorlib.health.rule import rate_text, warning
 from tensorlib.health.training import Audit
@@ -25,7 +25,6 @@ _LEAST_RATES_BEFORE = 10
 _PEAK_WINDOW = 5  # The peak is taken from this many rates before the divergence,
 _PEAK_RATIO = 5  # and must be this multiple of the median rate.
 _ADVISED_RATIO, _ADVISED_DISTANCE = 0.02, 0.01  # An advised rate aims at these, for a step and for a fine-tune.
-_TINY = 1e-30
 
 
 def _measured_audits(evidence: Evidence, loss: LossCurve) -> list[Audit]:
@@ -43,9 +42,7 @@ def _jump_of(evidence: Evidence, loss: LossCurve) -> float:
     is_broken = evidence.non_finite.is_lasting or loss.has_diverged
     # Without a chance level, a late peak may only be a hard batch.
     peak = loss.values.max() if is_broken or loss.chance is not None else loss.values[:_EARLY_STEPS].max()
-    return (
-        1 if loss.has_moving_target and not is_broken else float(peak) / max(abs(loss.first), loss.chance or 0, _TINY)
-    )
+    return 1 if loss.has_moving_target and not is_broken else float(peak) / max(abs(loss.first), loss.chance or 0, TINY)
 
 
 def _in_one_step(evidence: Evidence, loss: LossCurve) -> Measurement | None:
@@ -72,7 +69,7 @@ def _in_one_step(evidence: Evidence, loss: LossCurve) -> Measurement | None:
         source=first.optimizer_of(name).source,
         evidence={"learning_rate": rate, "update_ratio": first.update_ratio},
     )
-    return Measurement(max(typical, _JUMP_LENIENCY * largest) / max(limit, _TINY), finding)
+    return Measurement(max(typical, _JUMP_LENIENCY * largest) / max(limit, TINY), finding)
 
 
 def _at_the_peak_rate(evidence: Evidence, loss: LossCurve) -> Measurement | None:
@@ -92,7 +89,7 @@ def _at_the_peak_rate(evidence: Evidence, loss: LossCurve) -> Measurement | None
         evidence={"learning_rate": high, "usual_learning_rate": usual},
         exhibit="schedule",
     )
-    return Measurement(high / max(_PEAK_RATIO * usual, _TINY), finding)
+    return Measurement(high / max(_PEAK_RATIO * usual, TINY), finding)
 
 
 def _before_units_die(evidence: Evidence, loss: LossCurve) -> Measurement | None:
@@ -114,7 +111,7 @@ def _before_units_die(evidence: Evidence, loss: LossCurve) -> Measurement | None
         source=early.optimizer_of(died[0]).source,
         evidence={"learning_rate": rate, "update_ratio": early.update_ratio},
     )
-    return Measurement(_DEATH_LENIENCY * early.update_ratio / max(evidence.limits[STEP_RATIO_HIGH], _TINY), finding)
+    return Measurement(_DEATH_LENIENCY * early.update_ratio / max(evidence.limits[STEP_RATIO_HIGH], TINY), finding)
 
 
 def _between_saves(evidence: Evidence, loss: LossCurve) -> Measurement | None:

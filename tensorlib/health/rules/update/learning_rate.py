@@ -14,7 +14,7 @@ from tensorlib.health.tensor_statistics import RECORDING, MissingData
     "learning-rate",
     RuleKind.CAUSE,
     "the learning rate doesn't suit the model",
-    signal="excess",
+    signal="factor_beyond_limit",
     proof=proofs.Shown("update-ratios"),
     thresholds=(large_updates.STEP_RATIO_HIGH, small_updates.STEP_RATIO_LOW),
 )
@@ -22,9 +22,9 @@ def learning_rate(evidence: Evidence) -> Iterator[Measurement]:
     """Measure by what factor the updates' size is beyond its limit. That size is a change's norm over its weight's.
 
     The updates are too large or too small, and the outcome is bad. The limit is lower where the loss jumps or units
-    die. Without the size of single updates, it goes by how far the weights have moved, or by the rate: a schedule
-    climbs until the loss diverges, or ends early or at 0. It needs a recording; or a loss, with its rate or saved
-    weights.
+    die, and after a jump the layer with the largest counts. Without the size of single updates, it goes by how far the
+    weights have moved, or by the rate: a schedule climbs until the loss diverges, or ends early or at 0. It needs a
+    recording; or a loss, with its rate or saved weights.
     """
     has_weights, loss = bool(evidence.training.audits) or evidence.moved is not None, evidence.loss
     if loss is None or not (has_weights or evidence.training.curve("learning_rate")):

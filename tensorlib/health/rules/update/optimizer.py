@@ -106,7 +106,7 @@ def _decay_to_gradient_ratio(evidence: Evidence, name: str) -> float:
 def optimizer_eps(evidence: Evidence) -> Iterator[Measurement]:
     """Measure the optimizer's eps against the smallest number of a parameter's dtype.
 
-    The optimizer's `eps` rounds to zero in the weights' number type. It needs a recording.
+    The optimizer's `eps` rounds to zero in the weights' dtype. It needs a recording.
     """
     for audit in evidence.audits():
         for name, stats in audit.parameters.items():
@@ -175,12 +175,12 @@ def updates_lost(evidence: Evidence) -> Iterator[Measurement]:
 @rule(
     "optimizer-reset",
     RuleKind.CAUSE,
-    "the optimizer is made anew again and again",
+    "the optimizer is created again and again",
     signal="optimizers",
     proof=proofs.Shown("optimizers"),
 )
 def optimizer_reset(evidence: Evidence) -> Iterator[Measurement]:
-    """Count the updates that are the first of an optimizer with a state.
+    """Count how often an optimizer with a state is created.
 
     Most updates are the first of a new optimizer that has momentum. A new one for each round is a note. It needs a
     recording.

@@ -75,7 +75,7 @@ def after_the_schedule(evidence: Evidence, loss: LossCurve) -> Measurement | Non
 
 
 def _are_gradients_to_blame(evidence: Evidence, largest_ratio: float) -> bool:
-    """Return whether some layers do move, gradients vanish or units are saturated. No usual rate would mend that."""
+    """Return whether some layers do move, gradients vanish or units are saturated. No usual rate would fix that."""
     for mechanism in gradients.vanishing_gradient, activations.saturated:
         with suppress(MissingData):
             if any(mechanism.find(evidence)):
