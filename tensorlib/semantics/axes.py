@@ -1,5 +1,6 @@
 """What each axis of a tensor is. Pages, rules and exports all ask here, so one correction reaches them all."""
 
+import math
 import re
 from dataclasses import dataclass
 from enum import StrEnum
@@ -64,6 +65,11 @@ def axes_of(tensor: Tensor) -> Axes:
 
 def channel_axis(tensor: Tensor) -> int:
     return axes_of(tensor).channel
+
+
+def fan_out_and_in(weight: Tensor) -> tuple[int, int]:
+    channels = weight.shape[channel_axis(weight)]
+    return channels, math.prod(weight.shape) // channels
 
 
 def is_depthwise(weight: Tensor) -> bool:

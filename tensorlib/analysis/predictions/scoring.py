@@ -38,7 +38,7 @@ def resolve_inputs(run: Run, triplet: Triplet, anchor: Tensor, options: ScoringO
 
     prediction, target = required(triplet.prediction), required(triplet.target) if triplet.target else None
     other_targets = [fields[name] for name in triplet.other_targets if name in fields]
-    if target and (unequal := [rival.name for rival in other_targets if not _are_equal(rival, target)]):
+    if target and (unequal := [other.name for other in other_targets if not _are_equal(other, target)]):
         names = [target.name, *unequal]
         question = f"{listing(names)} could each be the target of {prediction.name}."
         raise UndecidedError(question, "target", {name: name for name in names[:6]})

@@ -22,21 +22,21 @@ _SUSPECTS = {"pictures": 21, "tokens": 6, "features": 12}
 _HISTOGRAMS, _MOST_PAIRS = 6, 6
 
 
-@st.cache_resource(max_entries=8, show_spinner=False)
-def _slot(key: str) -> list[Any]:
-    """The tables are too large to copy out of a cache at every click."""
-    return []
+@st.cache_resource(max_entries=4, show_spinner=False)
+def _results_of(version: str) -> dict[str, Any]:
+    """The tables are too large to copy out of a cache at every click. A search refers to them, so both go together."""
+    return {}
 
 
-def _kept(key: str, work: Callable[[Progress], Result], activity: str) -> Result:
-    if not (slot := _slot(key)):
-        slot.append(cached.waiting(key, work, activity))
-    return cast(Result, slot[0])
+def _kept(view: View, activity: str, work: Callable[[Progress], Result]) -> Result:
+    version = cached.key_of(review.splits_of, (view.run,))
+    if activity not in (results := _results_of(version)):
+        results[activity] = cached.waiting(version + activity, work, activity)
+    return cast(Result, results[activity])
 
 
 def splits_of(view: View) -> list[Split]:
-    key = cached.key_of(review.splits_of, (view.run,))
-    return _kept(key, lambda progress: review.splits_of(view.run, progress), "Reading the samples")
+    return _kept(view, "Reading the samples", lambda progress: review.splits_of(view.run, progress))
 
 
 def inputs(view: View, splits: Sequence[Split], compared: Sequence[Split]) -> None:
@@ -181,8 +181,7 @@ def wrong_labels(view: View, splits: Sequence[Split], split: Split) -> None:
 
 
 def copies(view: View, splits: Sequence[Split]) -> None:
-    key = cached.key_of(review.near_copies_of_the_first, (view.run,))
-    near = _kept(key, lambda _: review.near_copies_of_the_first(splits), "Searching for near copies")
+    near = _kept(view, "Searching for near copies", lambda _: review.near_copies_of_the_first(splits))
     found = [*review.all_copies(splits), *(pairs for pairs in near if len(pairs.rows))]
     found.sort(key=lambda pairs: pairs.other is pairs.split)
     unindexed = [split.name for split in splits if (split.samples["index"] < 0).all()]

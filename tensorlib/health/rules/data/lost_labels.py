@@ -33,7 +33,8 @@ def _all_ignored(evidence: Evidence) -> Measurement | None:
         return None
     if len(evidence.samples.cut_before_labels) >= LEAST_ROWS:  # The rule on truncation names the reason.
         return None
-    (step, count), share = (at_first_nan or empty)[0], 1 if at_first_nan else len(empty) / len(evidence.targets)
+    step, count = (at_first_nan or empty)[0]
+    share = 1 if at_first_nan else len(empty) / len(evidence.targets)
     finding = warning(
         saved[0].name if saved else "target",
         step,

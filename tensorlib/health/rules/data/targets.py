@@ -47,14 +47,14 @@ def bad_labels(evidence: Evidence) -> Iterator[Measurement]:
     no more often than chance. Lost or mispaired labels are a note under the threshold. It needs saved inputs, targets
     and loss.
     """
-    of_boxes, limit = faulty_boxes(evidence), evidence.limits[FAULTY_LABEL_SHARE]
+    limit = evidence.limits[FAULTY_LABEL_SHARE]
+    if (of_boxes := faulty_boxes(evidence)) is not None:
+        yield from first_fault(of_boxes, limit)
+        return
     of_samples = (measure(evidence) for measure in (labels_out_of_range, *lost_labels.MEASURES, *pairing.MEASURES))
-    if of_boxes is None:
-        of_all = (measure(evidence) for measure in (_of_the_wrong_values, _unrelated_to_the_inputs))
-        faults = first_fault(chain(first_fault(of_samples, limit), of_all))
-    else:
-        faults = first_fault(of_boxes, limit)
-    if not (faults or evidence.targets) and of_boxes is None:
+    of_all = (measure(evidence) for measure in (_of_the_wrong_values, _unrelated_to_the_inputs))
+    faults = first_fault(chain(first_fault(of_samples, limit), of_all))
+    if not (faults or evidence.targets):
         raise MissingData(TARGETS)
     yield from faults
 

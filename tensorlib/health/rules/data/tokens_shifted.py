@@ -1,7 +1,7 @@
 """Detects labels that are out of step with their text."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -31,10 +31,14 @@ def label_shift(evidence: Evidence) -> Iterator[Measurement]:
     another token in generation, or a tagger's start token has the first word's tag. It needs a recording.
     """
     samples = evidence.samples
-    faults = first_fault(_decoder_starts_otherwise(samples))
-    if not faults and samples.texts.info.target_kind != "tokens":
+    if faults := first_fault(_decoder_starts_otherwise(samples)):
+        yield from faults
+    elif samples.texts.info.target_kind != "tokens":
         raise MissingData("a target for each token")
-    yield from faults or first_fault(_BY_OFFSET.get(samples.target_offset, _tags_start_early)(samples))
+    elif samples.target_offset == 2:
+        yield _shifted_twice(samples)
+    else:
+        yield from first_fault(_answers_start_late(samples) if samples.target_offset else _tags_start_early(samples))
 
 
 def _decoder_starts_otherwise(samples: Samples) -> Iterator[Measurement]:
@@ -53,7 +57,7 @@ def _decoder_starts_otherwise(samples: Samples) -> Iterator[Measurement]:
             yield Measurement(share_of(start not in trained for start in starts), finding)
 
 
-def _shifted_twice(samples: Samples) -> Iterator[Measurement]:
+def _shifted_twice(samples: Samples) -> Measurement:
     offsets = (review.target_offset([(row["input"], row["target"])]) for row in samples.texts.labelled_rows)
     finding = samples.finding(
         samples.texts,
@@ -62,7 +66,7 @@ def _shifted_twice(samples: Samples) -> Iterator[Measurement]:
         basis=EXACT,
         evidence={"shift": 2},
     )
-    yield Measurement(share_of(offset == 2 for offset in offsets), finding)
+    return Measurement(share_of(offset == 2 for offset in offsets), finding)
 
 
 def _tags_start_early(samples: Samples) -> Iterator[Measurement]:
@@ -99,6 +103,3 @@ def _answers_start_late(samples: Samples) -> Iterator[Measurement]:
                 basis=EXACT,
             )
             yield Measurement(len(pairs) / len(starts), finding, MOST_ROWS)
-
-
-_BY_OFFSET: dict[int | None, Callable[[Samples], Iterator[Measurement]]] = {1: _answers_start_late, 2: _shifted_twice}

@@ -58,10 +58,12 @@ def _misread(samples: Samples, test: Evaluated, limit: float) -> Iterator[Measur
     yield _named_otherwise(samples, test)
     if not test.last.passes:
         yield _never_trained(samples, test, limit)
-    elif sum(count for _, _, count in review.confusions(test.split, test.last)) >= _LEAST_SAMPLES:
+        return
+    pairs = review.confusions(test.split, test.last)
+    if sum(count for _, _, count in pairs) >= _LEAST_SAMPLES:
         if kind == "class":
             yield from (_never_trained(samples, test, limit), _all_alike(samples, test, limit))
-        yield _renamed(samples, test, limit)
+        yield _renamed(samples, test, pairs, limit)
 
 
 def _named_otherwise(samples: Samples, test: Evaluated) -> Measurement | None:
@@ -133,8 +135,7 @@ def _in_other_units(samples: Samples, test: Evaluated, limit: float) -> Measurem
     return Measurement(1 - explained / correlation**2, finding, limit)
 
 
-def _renamed(samples: Samples, test: Evaluated, limit: float) -> Measurement | None:
-    pairs = review.confusions(test.split, test.last)
+def _renamed(samples: Samples, test: Evaluated, pairs: list[tuple[int, int, int]], limit: float) -> Measurement | None:
     mapping, hits, by_label = dict[int, int](), 0, Counter[int]()
     for label, predicted, count in pairs:
         by_label[label] += count

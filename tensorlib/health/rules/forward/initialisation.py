@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from tensorlib.core.roles_and_axes import Role
-from tensorlib.core.tensor import Tensor
 from tensorlib.core.text import at_line, listing, number, plural
 from tensorlib.health import proofs
 from tensorlib.health.evidence import Evidence
@@ -17,7 +16,7 @@ from tensorlib.health.outcome import Outcome
 from tensorlib.health.rule import RuleKind, high_start_text, parameters_text, rule, tensor_finding, warning
 from tensorlib.health.tensor_statistics import Series
 from tensorlib.semantics import names
-from tensorlib.semantics.axes import channel_axis
+from tensorlib.semantics.axes import fan_out_and_in
 
 _GAIN_HIGH, _GAIN_LOW = 3.5, 0.04
 _ZERO_INIT_STEPS = 8  # A weight that starts at zero by design has moved after this many steps.
@@ -113,7 +112,7 @@ def _constant(evidence: Evidence, matrices: list[Series]) -> Measurement | None:
     zero = {name: series for name, series in constant.items() if evidence[series[0]].max == 0}
     trained, is_hurt = _trained_among(evidence, constant), evidence.outcome <= Outcome.MEDIOCRE
     # One layer of zeros is by design, as at the end of a branch. A constant that isn't zero makes all its units alike.
-    alike = [name for name in trained if name not in zero and min(_fan_out_and_in(constant[name][0])) > 1]
+    alike = [name for name in trained if name not in zero and min(fan_out_and_in(constant[name][0])) > 1]
     all_zero = list(zero) if len(zero) == len(matrices) > 1 and is_hurt else []
     if chosen := [name for name in zero if (partner := names.other_lora_factor(name)) in zero and partner != name]:
         message = f"Both LoRA factors are zero in {parameters_text(chosen)}, so neither ever gets a gradient."
@@ -160,11 +159,6 @@ def _stuck_at_zero(evidence: Evidence, zero: Mapping[str, Series]) -> list[str]:
     ]
 
 
-def _fan_out_and_in(weight: Tensor) -> tuple[int, int]:
-    outputs = weight.shape[channel_axis(weight)]
-    return outputs, math.prod(weight.shape) // outputs
-
-
 def _badly_scaled(evidence: Evidence, matrices: list[Series]) -> Measurement | None:
     loss, latest = evidence.loss, evidence.training.latest
     layers = [
@@ -176,7 +170,7 @@ def _badly_scaled(evidence: Evidence, matrices: list[Series]) -> Measurement | N
         return None
     if loss is None or not layers or layers[0].step != int(loss.steps[0]):
         return None
-    gains = {weight: (evidence[weight].std or 0) * math.sqrt(_fan_out_and_in(weight)[1]) for weight in layers}
+    gains = {weight: (evidence[weight].std or 0) * math.sqrt(fan_out_and_in(weight)[1]) for weight in layers}
     typical = float(np.median(list(gains.values())))
     is_large = typical > _GAIN_HIGH and (loss.starts_high or evidence.outcome <= Outcome.POOR)
     if not is_large and not (typical < _GAIN_LOW and len(layers) > 2 and evidence.learning.has_stalled):
@@ -188,7 +182,7 @@ def _badly_scaled(evidence: Evidence, matrices: list[Series]) -> Measurement | N
         f"The weights start too {'large' if is_large else 'small'}: the typical layer multiplies its input by "
         f"{number(typical, 2)}, and {worst.label} by {number(gains[worst], 2)}.{high_start_text(loss)}",
         advice="Initialise each weight with a standard deviation near 1 / sqrt(fan_in): "
-        f"{number(_fan_out_and_in(worst)[1] ** -0.5, 2)} for this one.",
+        f"{number(fan_out_and_in(worst)[1] ** -0.5, 2)} for this one.",
         evidence={"gain": typical},
     )
     return Measurement(

@@ -57,7 +57,7 @@ def loss_term(evidence: Evidence) -> Iterator[Measurement]:
     late = {
         term: abs(float(np.median(curve.values[-len(curve) // 5 :].astype(float)))) for term, curve in curves.items()
     }
-    smallest, fits = (min(late, key=late.__getitem__), evidence.learning.late_shares_of_chance)
+    smallest, fits = min(late, key=late.__getitem__), evidence.learning.late_shares_of_chance
     reference = min(_PEAK_MARGIN * np.abs(curves[smallest].values).max(), max(late.values()))
     has_collapsed = late[smallest] < evidence.limits[COLLAPSED_SHARE] * reference
     if has_collapsed and len(curves[smallest]) > 2 * LEAST_STEPS and fits and min(fits) > NEAR_CHANCE:

@@ -18,7 +18,7 @@ from tensorlib.health.measurement import Measurement
 from tensorlib.health.proofs import Proof
 from tensorlib.health.rule import NotJudged, RuleKind, rule, tensor_finding
 from tensorlib.reduce.engine import THREADS, parallel, stop_if_abandoned, without_blas_threads
-from tensorlib.semantics.axes import channel_axis
+from tensorlib.semantics.axes import channel_axis, fan_out_and_in
 from tensorlib.semantics.names import other_lora_factor
 
 OUTLIER_LOSS_DB = Threshold("outlier_loss_db", 6)
@@ -53,11 +53,6 @@ def _copies_beside_originals(finding: Finding, weight: Tensor) -> Proof:
     return proofs.of_channels(weight, list(dict.fromkeys(pairs)))
 
 
-def _fan_out_and_in(weight: Tensor) -> tuple[int, int]:
-    channels = weight.shape[channel_axis(weight)]
-    return channels, weight.data.size // channels
-
-
 def _worst(measurements: list[Measurement], evidence: Evidence, is_low_worse: bool = False) -> Iterator[Measurement]:
     notes = sorted(measurements, key=lambda measurement: measurement.value, reverse=not is_low_worse)
     if notes[MOST_NOTES:]:
@@ -88,7 +83,7 @@ def outliers(evidence: Evidence) -> Iterator[Measurement]:
         if (bounds := evidence.bounds_of(weight)).strongest < ratio * bounds.weakest:
             continue
         channels = measures.outlier_channels(weight, evidence.limits)
-        if not 0 < len(channels) <= max(_fan_out_and_in(weight)[0] / _CHANNELS_PER_OUTLIER, 1):
+        if not 0 < len(channels) <= max(fan_out_and_in(weight)[0] / _CHANNELS_PER_OUTLIER, 1):
             continue
         per_tensor, per_channel, *_ = measures.quantisation_error(weight, channel_axis(weight), 2).snr_db
         if evidence.limits[OUTLIER_LOSS_DB] <= per_channel - per_tensor < np.inf:
@@ -121,7 +116,7 @@ def low_rank(evidence: Evidence) -> Iterator[Measurement | NotJudged]:
     """
 
     def is_suspect(weight: Tensor) -> bool:
-        if (full := min(_fan_out_and_in(weight))) < _LEAST_FULL_RANK:
+        if (full := min(fan_out_and_in(weight))) < _LEAST_FULL_RANK:
             return False
         limit = evidence.limits[LOW_RANK_SHARE] * full
         if screening.is_screened(weight):
@@ -129,11 +124,11 @@ def low_rank(evidence: Evidence) -> Iterator[Measurement | NotJudged]:
         return evidence.bounds_of(weight).least_rank < limit
 
     suspects = list(filter(is_suspect, _latest(evidence)))
-    weights = [weight for weight in suspects if min(_fan_out_and_in(weight)) <= measures.MOST_SHORTER_SIDE]
+    weights = [weight for weight in suspects if min(fan_out_and_in(weight)) <= measures.MOST_SHORTER_SIDE]
     not_judged = [
         NotJudged(f"The rank of {weight.label}, which is too large")
         for weight in suspects
-        if min(_fan_out_and_in(weight)) > measures.MOST_SHORTER_SIDE
+        if min(fan_out_and_in(weight)) > measures.MOST_SHORTER_SIDE
     ]
     # BLAS spreads one large matrix over the cores well, while small ones go faster side by side.
     are_small = len(weights) > 1 and all(weight.data.size <= _SMALL_MATRIX_VALUES for weight in weights)
@@ -143,11 +138,11 @@ def low_rank(evidence: Evidence) -> Iterator[Measurement | NotJudged]:
         )
     measurements = []
     for weight, spectrum in zip(weights, spectra, strict=True):
-        share = spectrum.effective_rank / min(_fan_out_and_in(weight))
+        share = spectrum.effective_rank / min(fan_out_and_in(weight))
         if share < evidence.limits[LOW_RANK_SHARE]:
             message = (
                 f"{weight.label} uses few of its directions: its effective rank is {spectrum.effective_rank:.1f} "
-                f"of {min(_fan_out_and_in(weight))}, under {evidence.limits[LOW_RANK_SHARE]:.0%}."
+                f"of {min(fan_out_and_in(weight))}, under {evidence.limits[LOW_RANK_SHARE]:.0%}."
             )
             finding = tensor_finding("note", weight, message, evidence={"effective_rank": spectrum.effective_rank})
             measurements.append(Measurement(share, finding))
@@ -174,8 +169,8 @@ def duplicate_channels(evidence: Evidence) -> Iterator[Measurement | NotJudged]:
         stop_if_abandoned()
         if (
             evidence.bounds_of(weight).largest_cosine < least
-            or _fan_out_and_in(weight)[0] < 2
-            or _fan_out_and_in(weight)[1] < _LEAST_FAN_IN
+            or fan_out_and_in(weight)[0] < 2
+            or fan_out_and_in(weight)[1] < _LEAST_FAN_IN
             or other_lora_factor(weight.name) != weight.name
         ):
             continue
@@ -193,5 +188,5 @@ def duplicate_channels(evidence: Evidence) -> Iterator[Measurement | NotJudged]:
             channels = sorted({*copies, *twins.nearest[copies].tolist()})
             numbers = {"copies": len(copies), "least_cosine": least}
             finding = tensor_finding("note", weight, message, channels, evidence=numbers)
-            measurements.append(Measurement(len(copies) / _fan_out_and_in(weight)[0], finding))
+            measurements.append(Measurement(len(copies) / fan_out_and_in(weight)[0], finding))
     return itertools.chain(_worst(measurements, evidence), not_judged)
