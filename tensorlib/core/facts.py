@@ -47,7 +47,7 @@ class ParameterStats(Fact, frozen=True):
     stuck: float | None = None  # The share of its values that have had gradients and have never changed.
     dtype: str = "float32"
     is_matrix: bool = False
-    is_evaluating: bool = False  # Whether its module is in eval mode.
+    is_in_eval_mode: bool = msgspec.field(default=False, name="is_evaluating")
 
 
 class ParameterGroup(Fact, frozen=True):
@@ -77,7 +77,8 @@ class Counts(Fact, frozen=True):
     steps: int = 0
     backwards: int = 0
     updates: int = 0
-    turns: int = 0  # How often a backward pass was followed by another optimizer than the one before was.
+    # How often a backward pass was followed by another optimizer than the one before was.
+    optimizer_switches: int = msgspec.field(default=0, name="turns")
     first_updates: int = 0  # The updates that were an optimizer's first.
 
 
@@ -103,7 +104,7 @@ class LossOperation(Fact, frozen=True):
     dim: int | None = None
     source: str | None = None
     sign: int = 0  # 1 if it rises with the next operation of the path, -1 if it falls, and 0 if that varies.
-    is_alone: bool = False  # Whether only one of its operands has a gradient.
+    has_one_grad_input: bool = msgspec.field(default=False, name="is_alone")
     operand: int = 0  # The place among its arguments of the one that the path goes on through.
 
 

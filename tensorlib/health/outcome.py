@@ -96,7 +96,7 @@ class Learning:
     def _main_term_has_learnt(self) -> bool:
         """A penalty, such as a VAE's divergence, may hold the sum at the level that chance gives its main term."""
         paths = (path for _, noted in self.evidence.training.loss_paths for path in noted)
-        has_terms = any(node.operation == "add" and not node.is_alone for path in paths for node in path[:3])
+        has_terms = any(node.operation == "add" and not node.has_one_grad_input for path in paths for node in path[:3])
         return has_terms and max(self.late_shares_of_chance, default=1) < NEAR_CHANCE
 
     @cached_property

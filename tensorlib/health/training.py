@@ -84,7 +84,7 @@ def _is_a_log_probability(operations: list[str]) -> bool:
 def _weights_log_probabilities(path: LossPath) -> bool:
     operations = [node.operation for node in path]
     for index, node in enumerate(path):
-        weighs = node.operation == "mul" and node.is_alone and _is_a_log_probability(operations[index + 1 :])
+        weighs = node.operation == "mul" and node.has_one_grad_input and _is_a_log_probability(operations[index + 1 :])
         # An episode's terms may be weighted one by one, and then joined.
         if weighs and (not node.sign or {"cat", "stack"} & set(operations[:index])):
             return True
@@ -166,7 +166,7 @@ class Training:
     @cached_property
     def is_adversarial(self) -> bool:
         """Return whether optimizers take turns, as in a GAN or an actor and its critic, or a gradient is reversed."""
-        takes_turns = self.latest is not None and self.latest.counts.turns >= _LEAST_TURNS
+        takes_turns = self.latest is not None and self.latest.counts.optimizer_switches >= _LEAST_TURNS
         return takes_turns or bool(self.last(lambda facts: facts.reverses_gradients))
 
     @cached_property

@@ -115,7 +115,7 @@ class ParameterMovement(Observer):
             uphill=uphill,
             dtype=dtype_name(parameter.dtype),
             is_matrix=parameter.ndim > 1,
-            is_evaluating=key in self._in_eval_mode,
+            is_in_eval_mode=key in self._in_eval_mode,
         )
 
     def on_inferred(self, event: events.Inferred) -> None:

@@ -64,7 +64,9 @@ def paths_of(loss: torch.Tensor, sources: Mapping[int, str | None]) -> list[Loss
             yield [last]
             return
         for position, earlier in operands:
-            head = replace(last, sign=_sign(node, position), is_alone=len(_operand_nodes(node)) == 1, operand=position)
+            head = replace(
+                last, sign=_sign(node, position), has_one_grad_input=len(_operand_nodes(node)) == 1, operand=position
+            )
             if dim is not None and "softmax" in operation and (view := _view_across_classes(earlier, last.shape, dim)):
                 yield [head, replace(view, source=sources.get(earlier._sequence_nr()))]
                 continue

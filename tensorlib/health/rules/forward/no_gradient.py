@@ -55,7 +55,7 @@ def cut_off(evidence: Evidence) -> Iterator[Measurement]:
         if cut.obstacle:
             raise NotProbed(f"no gradient reaches {parameters_text(list(lost))}, and {cut.obstacle}")
         names = sorted(weights_first(lost), key=is_an_optional_head)
-        is_by_design = all(map(is_an_optional_head, names)) or all(stats.is_evaluating for stats in lost.values())
+        is_by_design = all(map(is_an_optional_head, names)) or all(stats.is_in_eval_mode for stats in lost.values())
         reached = [
             audit.step for audit in audits if getattr(audit.parameters.get(names[0]), "gradient", None) is not None
         ]

@@ -88,8 +88,10 @@ def _misses_the_labels(path: LossPath) -> bool:
 def _is_an_overlap_of_logits(path: LossPath) -> bool:
     """The sum of a layer's output under a mask is divided by something that also depends on that output."""
     *above, product, layer = [LossOperation("", [])] * 2 + [node for node in path if node.operation not in REARRANGING]
-    is_masked = (product.operation, product.sign, product.is_alone) == ("mul", 1, True) and len(product.shape) > 0
-    is_a_ratio = any(node.operation == "div" and not (node.is_alone or node.operand) for node in above)
+    is_masked = (product.operation, product.sign, product.has_one_grad_input) == ("mul", 1, True) and len(
+        product.shape
+    ) > 0
+    is_a_ratio = any(node.operation == "div" and not (node.has_one_grad_input or node.operand) for node in above)
     return is_masked and is_a_ratio and above[-1].operation == "sum" and layer.operation in LINEAR_OPERATIONS
 
 
@@ -98,7 +100,9 @@ def _wrong_input(path: LossPath) -> str:
         return "over the batch"
     if path[-1].operation == "view" and path[-1].dim is not None:
         return "view"
-    if any(node.operation.startswith("binary_cross_entropy") and node.operand and node.is_alone for node in path):
+    if any(
+        node.operation.startswith("binary_cross_entropy") and node.operand and node.has_one_grad_input for node in path
+    ):
         return "swapped"
     if _is_an_overlap_of_logits(path):
         return "overlap"

@@ -22,7 +22,7 @@ def _broadcast(path: LossPath) -> str:
             count < 2
             or wide[:2] != [count, count]
             or math.prod(wide) != count * math.prod(narrow)
-            or not later.is_alone
+            or not later.has_one_grad_input
         ):
             continue
         # A product with a matrix of pairs is meant where its rows are summed and worked on further.

@@ -31,7 +31,9 @@ def _direction(path: LossPath) -> int:
             (child for child in path[index + 1 :] if child.operation not in _EPSILON_GUARDS), LossOperation("", [])
         )
         operation, after = node.operation, following.operation
-        if operation in _LIKELIHOODS or (operation in ("pow", "abs") and after == "sub" and following.is_alone):
+        if operation in _LIKELIHOODS or (
+            operation in ("pow", "abs") and after == "sub" and following.has_one_grad_input
+        ):
             return sign
         if operation in ("log_softmax", "log_sigmoid") or (operation == "log" and after in ("softmax", "sigmoid")):
             return -sign

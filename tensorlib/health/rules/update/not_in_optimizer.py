@@ -70,8 +70,8 @@ def not_in_optimizer(evidence: Evidence) -> Iterator[Measurement]:
         if not stats.moved and not stats.held_by and name in first_gradient_step
     }
     # What is kept in eval mode, as a teacher or a backbone is, isn't meant to learn.
-    in_training = {name: stats for name, stats in left_out.items() if not stats.is_evaluating}
-    is_all_evaluating = all(stats.is_evaluating for stats in latest.parameters.values())
+    in_training = {name: stats for name, stats in left_out.items() if not stats.is_in_eval_mode}
+    is_all_evaluating = all(stats.is_in_eval_mode for stats in latest.parameters.values())
     if chosen := in_training or left_out:
         names = weights_first(chosen)
         line = next(
